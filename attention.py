@@ -1,0 +1,88 @@
+"""Attention for both towers, through transformers' attention interface and without a mask wherever possible.
+
+Queries are (batch, heads, length, size), and keys and values (batch, key heads, keys, size). Results are
+(batch, length, heads, size), with the attention weights if the implementation is `eager`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .padding import Span
+
+Attended = tuple[Tensor, Tensor | None]
+
+
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Attended:
+    """Run the implementation that `module.config` names. `module` also has `is_causal` and `attention_dropout`."""
+    implementation = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, _eager_attention)
+    dropout = module.attention_dropout if module.training else 0.0
+    with _flash_before_cudnn(query):
+        result: Attended = implementation(
+            module, query, key, value, mask, dropout=dropout, scaling=query.shape[-1] ** -0.5
+        )
+    return result
+
+
+def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span: Span) -> Attended:
+    """Each query sees the live keys up to its own. Padding follows every live query of its row, so it needs no mask."""
+    if span.row_starts is None:
+        return attend(module, query, key, value, _causal_mask(module, query, span.end))
+    if span.width == 1:
+        visible = torch.arange(span.end, device=key.device) <= span.row_starts.to(key.device)
+        return attend(module, query, key, value, _key_mask(module, visible, query.dtype))
+    # Rows that continue from different lengths: one call each needs no mask tensor, which would rule out flash.
+    rows = []
+    for row, start in enumerate(span.starts):
+        keys = start + span.width
+        row_key, row_value = key[row, None, :, :keys], value[row, None, :, :keys]
+        rows.append(attend(module, query[row, None], row_key, row_value, _causal_mask(module, query, keys))[0])
+    return torch.cat(rows), None
+
+
+def _causal_mask(module: Any, query: Tensor, keys: int) -> Tensor | None:
+    """For queries that stand at the end of the keys."""
+    implementation, queries = module.config._attn_implementation, query.shape[2]
+    if queries == 1 or "flash" in implementation:
+        return None
+    if implementation == "sdpa":
+        # Its own is_causal would put the queries at the start of the keys.
+        return None if queries == keys else causal_lower_right(queries, keys)
+    return query.new_full((1, 1, queries, keys), -torch.inf).triu(keys - queries + 1)
+
+
+def _key_mask(module: Any, visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """`visible` (batch, keys) in the form that the implementation takes."""
+    if "flash" in module.config._attn_implementation:
+        return visible
+    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)[:, None, None]
+
+
+def _eager_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scaling: float
+) -> Attended:
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = query @ key.mT * scaling
+    weights = F.softmax(scores if mask is None else scores + mask, dim=-1, dtype=torch.float32).to(value.dtype)
+    return (F.dropout(weights, dropout) @ value).transpose(1, 2), weights
+
+
+@contextmanager
+def _flash_before_cudnn(query: Tensor) -> Iterator[None]:
+    """On Hopper, SDPA prefers cuDNN, which builds a plan for every new shape: at each step of a growing cache."""
+    backends = torch.backends.cuda
+    avoid = query.is_cuda and not torch.compiler.is_compiling()
+    if not (avoid and backends.cudnn_sdp_enabled() and backends.flash_sdp_enabled()):
+        yield
+        return
+    backends.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        backends.enable_cudnn_sdp(True)

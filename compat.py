@@ -1,0 +1,10 @@
+"""Differences between the supported releases of transformers."""
+
+import dataclasses
+
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+# What `generate` and the output classes call the cache. A `forward` has to accept both names.
+CACHE_NAME = (
+    "cache" if "cache" in {field.name for field in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
+)

@@ -1,0 +1,124 @@
+"""What the hybrid stack remembers between calls: recurrent states, keys and values."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig
+
+from .padding import Span
+
+MIN_SPARE_POSITIONS = 512
+
+
+class LayerCache:
+    """One layer's tensors, batch first, allocated by its first call on its own device and then updated in place.
+
+    While autograd records, they are replaced instead, since the backward pass needs the earlier values.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    def store(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            if name not in self.tensors or torch.is_grad_enabled():
+                self.tensors[name] = tensor
+            elif tensor is not self.tensors[name]:
+                self.tensors[name].copy_(tensor)
+
+    def append(self, name: str, new: Tensor, span: Span) -> Tensor:
+        """Write keys or values (batch, heads, width, size) after each row's live ones, and return all so far.
+
+        Padding is written too. It lies past the row's live length, so the next call overwrites it.
+        """
+        buffer = self.tensors.get(name, new[:, :, :0])
+        if buffer.shape[2] < span.end:
+            capacity = span.end + max(MIN_SPARE_POSITIONS, span.end // 8)
+            buffer = F.pad(buffer, (0, 0, 0, capacity - buffer.shape[2]))
+        elif torch.is_grad_enabled():
+            buffer = buffer.clone()
+        if span.row_starts is None:
+            buffer[:, :, span.end - span.width : span.end] = new
+        else:
+            positions = span.row_starts.to(new.device) + torch.arange(span.width, device=new.device)
+            buffer.scatter_(2, positions[:, None, :, None].expand_as(new), new)
+        self.tensors[name] = buffer
+        return buffer[:, :, : span.end]
+
+    def select_rows(self, rows: Tensor) -> None:
+        self.tensors = {name: tensor[rows.to(tensor.device)] for name, tensor in self.tensors.items()}
+
+
+class NemotronHCache(Cache):
+    """The cache of `forward` and `generate`. Masked positions are counted, but not stored."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(layers=[])
+        self.layers: list[LayerCache] = [LayerCache() for _ in config.get_text_config().hybrid_override_pattern]  # type: ignore[assignment]
+        self.reset()
+
+    def reset(self) -> None:
+        self.positions_seen = 0
+        self.live_lengths: list[int] = []
+        # The stack's output (batch, 1, size) at each row's last live position, for a later call that adds none.
+        self.last_output: Tensor | None = None
+        for layer in self.layers:
+            layer.tensors = {}
+
+    def starts(self, batch: int) -> list[int]:
+        """Each row's live length, for a call that continues a batch of this size."""
+        if self.live_lengths and len(self.live_lengths) != batch:
+            raise ValueError(
+                f"The cache holds {len(self.live_lengths)} rows, but the input has {batch}. For beams or several "
+                "return sequences, call cache.batch_repeat_interleave(n) first."
+            )
+        return self.live_lengths or [0] * batch
+
+    def advance(self, output: Tensor, lengths: Sequence[int]) -> None:
+        """Record a call that gave `output` (batch, length, size), and in which row i had `lengths[i]` live positions."""
+        self.positions_seen += output.shape[1]
+        self.live_lengths = [start + length for start, length in zip(self.starts(len(output)), lengths, strict=True)]
+        self.last_output = output[:, -1:].clone()
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """The caller's positions, masked ones included: `generate` slices its input by this."""
+        return self.positions_seen
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.last_output is None:
+            return
+        indices = torch.as_tensor(indices)
+        self.live_lengths = torch.tensor(self.live_lengths)[indices.cpu()].tolist()
+        self.last_output = self.last_output[indices.to(self.last_output.device)]
+        for layer in self.layers:
+            layer.select_rows(indices)
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.live_lengths)).repeat_interleave(repeats))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        raise NotImplementedError("A recurrent state cannot be rewound. Keep a copy.deepcopy of the cache instead.")
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.live_lengths) or -1
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.positions_seen > 0
+
+    @property
+    def is_compileable(self) -> bool:
+        return False
+
+    @property
+    def is_croppable(self) -> bool:
+        return False

@@ -1,0 +1,109 @@
+"""The operations of a Mamba-2 layer in plain torch, for any device. `mamba_cuda` has the same signatures.
+
+Axes: b batch, l and s positions, c channels, w convolution taps, h heads, p head size, g groups, r heads per group,
+n state size.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+# Decay is cut off at exp(-50) = 2e-22. Smaller factors change nothing, and their products are denormal numbers,
+# which a CPU multiplies many times more slowly.
+MIN_LOG_DECAY = -50.0
+# The work inside a chunk grows with its square, and so does the rounding error of its summed decays.
+MAX_CHUNK_SIZE = 64
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
+    """SiLU of a depthwise causal convolution. x (b, l, c) follows history (b, w - 1, c); weight is (c, w)."""
+    length, inputs, taps = x.shape[1], torch.cat([history, x], dim=1), _widen(weight).T.contiguous()
+    y = inputs[:, :length] * taps[0]
+    for tap in range(1, len(taps)):
+        y.addcmul_(inputs[:, tap : tap + length], taps[tap])
+    return F.silu(y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
+    """`convolve` for one position, x (b, c), which is shifted into history in place."""
+    y = convolve(x[:, None], weight, bias, history)[:, 0]
+    history.copy_(torch.cat([history, x[:, None]], dim=1)[:, 1:])
+    return y
+
+
+def scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk_size: int
+) -> tuple[Tensor, Tensor]:
+    """Run S = exp(dt A) S + dt x B^T, y = S C + D x along a sequence; return y and the last S.
+
+    x (b, l, h, p); dt (b, l, h); A and D (h); B and C (b, l, g, n); state (b, h, p, n), which is left unchanged.
+    """
+    y, chunk_size = torch.empty_like(x, memory_format=torch.contiguous_format), min(chunk_size, MAX_CHUNK_SIZE)
+    with torch.autocast(x.device.type, enabled=False):
+        for start in range(0, x.shape[1], chunk_size):
+            chunk = slice(start, start + chunk_size)
+            x_, dt_, B_, C_ = (_widen(tensor[:, chunk]) for tensor in (x, dt, B, C))
+            y[:, chunk], state = _scan_chunk(x_, dt_, A, B_, C_, D, state)
+    return y, state
+
+
+def _scan_chunk(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Within a chunk the recurrence is a masked attention: position l reads position s with weight C_l B_s decay."""
+    (batch, length, _, head_dim), groups = x.shape, B.shape[2]
+    B, C = (rearrange(tensor, "b l g n -> (b g) l n") for tensor in (B, C))
+    x = rearrange(x, "b l (g r) p -> (b g) l r p", g=groups)
+    dt, log_decay = (rearrange(tensor, "b l (g r) -> (b g) r l", g=groups).contiguous() for tensor in (dt, dt * A))
+    log_decay = log_decay.cumsum(-1)  # from the chunk's start
+    state = rearrange(state, "b (g r) p n -> (b g) r p n", g=groups)
+
+    weights = _decay(log_decay[..., :, None] - log_decay[..., None, :]) * ((C @ B.mT).tril()[:, None] * dt[:, :, None])
+    weights.diagonal(dim1=-2, dim2=-1).add_(D.view(groups, -1, 1).repeat(batch, 1, 1))
+    carried = (C @ state.flatten(1, 2).mT).view(-1, length, *x.shape[2:])
+    y = (weights @ x.transpose(1, 2)).addcmul_(carried.transpose(1, 2), _decay(log_decay)[..., None])
+
+    left_at_end = x * (dt * _decay(log_decay[..., -1:] - log_decay)).mT[..., None]
+    state = (state * _decay(log_decay[..., -1, None, None])).flatten(1, 2).baddbmm_(left_at_end.flatten(2).mT, B)
+    return rearrange(y, "(b g) r l p -> b l (g r) p", g=groups), state.view(batch, -1, head_dim, B.shape[-1])
+
+
+def _decay(log_decay: Tensor) -> Tensor:
+    # Positive values belong to future positions. They are masked later, but must not overflow first.
+    return log_decay.clamp(MIN_LOG_DECAY, -MIN_LOG_DECAY).exp_()
+
+
+def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor) -> Tensor:
+    """`scan` for one position, so without the l axis. The state is updated in place."""
+    batch, groups, state_size = B.shape
+    by_group = state.view(batch, groups, -1, state_size)
+    state.mul_(torch.exp(dt * A)[..., None, None])
+    by_group.addcmul_((x * dt[..., None]).reshape(batch, groups, -1, 1), B[:, :, None])
+    with torch.autocast(x.device.type, enabled=False):
+        y = (by_group @ _widen(C)[..., None]).view_as(x)
+    return torch.addcmul(y, x, D[:, None]).to(x.dtype)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
+    """Gate, then RMS-normalise each run of `group_size` channels. Rounds once, at the end."""
+    gated = (x * F.silu(_widen(gate))).unflatten(-1, (-1, group_size))
+    return (F.rms_norm(gated, [group_size], eps=eps).flatten(-2) * weight).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class MambaOps:
+    """A back end. Whatever it does not replace runs in plain torch."""
+
+    convolve: Callable[..., Tensor] = convolve
+    convolve_step: Callable[..., Tensor] = convolve_step
+    scan: Callable[..., tuple[Tensor, Tensor]] = scan
+    step: Callable[..., Tensor] = step
+    gated_norm: Callable[..., Tensor] = gated_norm

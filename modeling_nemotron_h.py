@@ -1,0 +1,270 @@
+"""The NemotronH language model: a stack of Mamba-2, attention and MLP layers, with no position encoding."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.activations import ACT2FN
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from .attention import attend_causally
+from .compat import CACHE_NAME
+from .configuration_nemotron_h import NemotronHConfig
+from .generation import HybridGenerationMixin, given_cache
+from .hybrid_cache import LayerCache, NemotronHCache
+from .mamba_mixer import CausalConv1d, MambaMixer, select_ops
+from .padding import Compaction, Span, live_positions
+
+# Without gradients, a larger input (batch x length) runs in slices. That bounds the memory for activations, and
+# keeps the kernels' 32-bit offsets from wrapping.
+TOKENS_PER_SLICE = 8192
+IGNORED_LABEL = -100
+
+
+class RMSNorm(nn.RMSNorm):
+    """Takes a float32 residual too. Works in float32, the weight included, and rounds once."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
+# Not named "...Attention": transformers would then look for its attention interface in this file's text.
+class GroupedQueryMixer(nn.Module):
+    is_causal = True
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.attention_dropout = config.attention_dropout
+        self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
+        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, queries, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, keys, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, keys, bias=config.attention_bias)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias=config.attention_bias)
+
+    def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
+        query, key, value = (
+            projection(hidden).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if cache is not None:
+            key, value = cache.append("keys", key, span), cache.append("values", value, span)
+        attended, weights = attend_causally(self, query, key, value, span)
+        if span.attention_weights is not None and weights is not None:
+            span.attention_weights.append(weights)
+        output: Tensor = self.o_proj(attended.flatten(2))
+        return output
+
+
+class MLPMixer(nn.Module):
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.activation = ACT2FN[config.mlp_hidden_act]
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+
+    def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
+        output: Tensor = self.down_proj(self.activation(self.up_proj(hidden)))
+        return output
+
+
+MIXERS = {"M": MambaMixer, "*": GroupedQueryMixer, "-": MLPMixer}
+
+
+class NemotronHBlock(nn.Module):
+    def __init__(self, config: NemotronHConfig, kind: str) -> None:
+        super().__init__()
+        self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.mixer = MIXERS[kind](config)
+
+    def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
+        update: Tensor = self.mixer(self.norm(hidden), span, cache)
+        return hidden + update
+
+
+class NemotronHPreTrainedModel(PreTrainedModel):
+    config: NemotronHConfig
+    base_model_prefix = "backbone"
+    _no_split_modules = ("NemotronHBlock",)  # type: ignore[assignment]
+    _supports_sdpa = _supports_flash_attn = _is_stateful = True
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, MambaMixer | CausalConv1d):
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
+        if isinstance(module, MambaMixer) and self.config.rescale_prenorm_residual:
+            depth = len(self.config.hybrid_override_pattern)
+            init.normal_(module.out_proj.weight, std=self.config.initializer_range / depth**0.5)
+
+
+class NemotronHModel(NemotronHPreTrainedModel):
+    _input_embed_layer = "embeddings"
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__(config)
+        if config.mamba_backend == "cuda":
+            select_ops("cuda", "cuda")  # refuse missing kernels before any weights are loaded
+        self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(NemotronHBlock(config, kind) for kind in config.hybrid_override_pattern)
+        self.norm_f = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: NemotronHCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        cache: NemotronHCache | None = None,
+    ) -> Any:
+        """The output has a row for each input position. A masked one repeats the last live one before it."""
+        config = self.config
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        embeds = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+        batch, length, _ = embeds.shape
+        if not batch or not length:
+            raise ValueError(f"The input is empty: {batch} rows of {length} positions.")
+        cache = given_cache(past_key_values, cache)
+        if cache is None and _choose(use_cache, config.use_cache and not self.training):
+            cache = NemotronHCache(config)
+        live = live_positions(attention_mask, batch, 0 if cache is None else cache.get_seq_length(), length)
+        if live is None:
+            _refuse_packing(position_ids)
+        attentions: list[Tensor] | None = None
+        if _choose(output_attentions, config.output_attentions):
+            self._check_can_output_attentions(attention_mask)
+            attentions = []
+
+        rows, every_layer = Compaction(live, batch, length), _choose(output_hidden_states, config.output_hidden_states)
+        *layer_inputs, output = self._run_in_slices(rows.compact(embeds), rows.lengths, cache, every_layer, attentions)
+        output = rows.restore(output, None if cache is None else cache.last_output)
+        if cache is not None:
+            cache.advance(output, rows.lengths)
+
+        fields: dict[str, Any] = {
+            "last_hidden_state": output,
+            CACHE_NAME: cache,
+            "hidden_states": (*map(rows.restore, layer_inputs), output) if every_layer else None,
+            "attentions": None if attentions is None else tuple(attentions),
+        }
+        result = BaseModelOutputWithPast(**fields)
+        return result if _choose(return_dict, config.return_dict) else result.to_tuple()
+
+    def _run_in_slices(
+        self,
+        embeds: Tensor,
+        lengths: list[int],
+        cache: NemotronHCache | None,
+        every_layer: bool,
+        attentions: list[Tensor] | None,
+    ) -> list[Tensor]:
+        """`_run_layers` over rows of these live lengths, padded on the right, a slice of positions at a time."""
+        batch, length, _ = embeds.shape
+        whole = torch.is_grad_enabled() or attentions is not None
+        width = length if whole else max(1, TOKENS_PER_SLICE // batch)
+        if cache is None and width < length:
+            cache = NemotronHCache(self.config)
+        starts = [0] * batch if cache is None else cache.starts(batch)
+        slices = []
+        for index, part in enumerate(embeds.split(width, dim=1)):
+            live_here = [min(max(total - index * width, 0), width) for total in lengths]
+            span = Span(starts, live_here, part.shape[1], part.device)
+            span.attention_weights = attentions
+            slices.append(self._run_layers(part, span, cache, every_layer))
+            starts = [start + count for start, count in zip(starts, live_here, strict=True)]
+        return slices[0] if len(slices) == 1 else [torch.cat(parts, dim=1) for parts in zip(*slices, strict=True)]
+
+    def _run_layers(self, embeds: Tensor, span: Span, cache: NemotronHCache | None, every_layer: bool) -> list[Tensor]:
+        """The input of every layer, if asked for, and then the normalised output."""
+        hidden, layer_inputs = embeds.float() if self.config.residual_in_fp32 else embeds, []
+        for index, layer in enumerate(self.layers):
+            if every_layer:
+                layer_inputs.append(hidden)
+            hidden = layer(hidden, span, None if cache is None else cache.layers[index])
+        return [*layer_inputs, self.norm_f(hidden)]
+
+    def _check_can_output_attentions(self, attention_mask: Tensor | None) -> None:
+        if self.config._attn_implementation != "eager":
+            raise ValueError("output_attentions needs attn_implementation='eager'; the others never form the weights.")
+        if attention_mask is not None and not attention_mask.all():
+            raise ValueError("output_attentions needs an input without padding. Run one row at a time.")
+
+
+class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # type: ignore[misc]
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__(config)
+        self.backbone = NemotronHModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: NemotronHCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        return_dict: bool | None = None,
+        cache: NemotronHCache | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+    ) -> Any:
+        """Logits are float32. `logits_to_keep` is a count from the end, 0 for all, or a tensor of positions."""
+        stack = self.backbone(
+            input_ids,
+            attention_mask,
+            position_ids,
+            given_cache(past_key_values, cache),
+            inputs_embeds,
+            use_cache=use_cache,
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(stack.last_hidden_state[:, kept]).float()
+        loss = None if labels is None else _next_token_loss(logits, labels, attention_mask)
+        passed_on = {name: value for name, value in stack.items() if name != "last_hidden_state"}
+        result = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)  # type: ignore[arg-type]
+        return result if _choose(return_dict, self.config.return_dict) else result.to_tuple()
+
+
+def _choose(option: bool | None, default: bool | None) -> bool:
+    return bool(default if option is None else option)
+
+
+def _refuse_packing(position_ids: Tensor | None) -> None:
+    """Positions have no effect on this model, but a restart would mean that one sample ends and another begins."""
+    if position_ids is not None and position_ids.shape[-1] > 1 and (position_ids.diff() <= 0).any():
+        raise ValueError(
+            "position_ids restart within a row, which marks packed samples. Packing is not supported: pad the "
+            "samples and pass an attention_mask."
+        )
+
+
+def _next_token_loss(logits: Tensor, labels: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """Mean cross-entropy of each live label, given the live positions before it."""
+    if logits.shape[:2] != labels.shape:
+        raise ValueError(
+            f"labels has shape {tuple(labels.shape)}, but there are logits for {tuple(logits.shape[:2])} positions. "
+            "Give one label per input position, and leave logits_to_keep at 0."
+        )
+    if attention_mask is not None:
+        has_context = attention_mask.bool() & (attention_mask.cumsum(dim=1) > 1)
+        labels = labels.where(has_context[:, -labels.shape[1] :].to(labels.device), IGNORED_LABEL)
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL).to(logits.device)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL)

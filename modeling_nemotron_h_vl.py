@@ -1,0 +1,263 @@
+"""Nemotron Nano 2 VL: tiles -> tower -> pixel shuffle -> projector -> the language model's `<image>` positions."""
+
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from .checkpoint import StrictPreTrainedModel
+from .compat import CACHE_NAME
+from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
+from .generation import HybridGenerationMixin, given_cache
+from .hybrid_cache import NemotronHCache
+from .modeling_nemotron_h import NemotronHForCausalLM, RMSNorm
+from .modeling_radio import RADIOModel
+from .tiling import tokens_per_tile
+
+TILES_PER_CALL = 32
+PUBLISHED_IMAGE_TOKEN_ID, PUBLISHED_END_OF_TURN_ID = 131072, 12
+
+
+class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):  # type: ignore[misc]
+    config: NemotronH_Nano_VL_V2_Config
+    input_modalities = ("image", "text")  # type: ignore[assignment]
+    _auto_class = "AutoModel"  # type: ignore[assignment]  # makes save_pretrained copy this code
+    _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
+    _supports_sdpa = _supports_flash_attn = _is_stateful = True
+
+    def __init__(self, config: NemotronH_Nano_VL_V2_Config) -> None:
+        super().__init__(config)
+        self.img_context_token_id = config.img_context_token_id
+        self.num_image_token = tokens_per_tile(config.force_image_size, config.patch_size, config.downsample_ratio)
+        self.merge_size = round(1 / config.downsample_ratio)
+        merged_width = config.vision_config.sizes.hidden_size * self.merge_size**2
+
+        self.vision_model = RADIOModel(config.vision_config)
+        self.mlp1 = nn.Sequential(
+            RMSNorm(merged_width, eps=1e-5),
+            nn.Linear(merged_width, config.projector_hidden_size, bias=False),
+            ACT2FN["relu2"],
+            nn.Linear(config.projector_hidden_size, config.llm_config.hidden_size, bias=False),
+        )
+        self.language_model = NemotronHForCausalLM(config.llm_config)
+        self._stop_at_end_of_turn()
+        self.post_init()
+
+    @property
+    def base_model(self) -> nn.Module:
+        return HeadlessView(self)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.lm_head
+
+    def set_output_embeddings(self, head: nn.Linear) -> None:
+        self.language_model.lm_head = head
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.language_model.backbone.embeddings
+
+    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:  # type: ignore[override]
+        self.language_model.backbone.embeddings = embeddings
+
+    def extract_feature(self, pixel_values: Tensor) -> Tensor:
+        """Normalised tiles (tiles, 3, size, size) -> their embeddings (tiles, tokens per tile, hidden size)."""
+        size = self.config.force_image_size
+        if pixel_values.shape[1:] != (3, size, size) or not pixel_values.is_floating_point():
+            raise ValueError(
+                f"pixel_values must be floats of shape (tiles, 3, {size}, {size}), as the processor returns them, "
+                f"not {pixel_values.dtype} of shape {tuple(pixel_values.shape)}."
+            )
+        return torch.cat([self._embed_tiles(tiles) for tiles in pixel_values.split(TILES_PER_CALL)])
+
+    def _embed_tiles(self, tiles: Tensor) -> Tensor:
+        """Pixel shuffle: each square of neighbouring patches becomes one token."""
+        order = "(r q)" if self.config.ps_version == "v2" else "(q r)"
+        merge, side = self.merge_size, self.config.force_image_size // self.config.patch_size
+        features = self.vision_model(tiles).features
+        merged = rearrange(features, f"t (r y q x) d -> t {order} (y x d)", r=side // merge, y=merge, x=merge)
+        embeddings: Tensor = self.mlp1(merged)
+        return embeddings
+
+    def _image_slots(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        slots = input_ids == self.img_context_token_id
+        if attention_mask is None:
+            return slots
+        live = attention_mask[..., -slots.shape[1] :]
+        if live.shape != slots.shape:
+            raise ValueError(f"attention_mask is {tuple(attention_mask.shape)}, but input_ids is {tuple(slots.shape)}.")
+        return slots & live.to(slots)
+
+    def _embed(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        inputs_embeds: Tensor | None,
+        pixel_values: Tensor | None,
+        num_patches: Tensor | None,
+    ) -> Tensor:
+        """Text embeddings, with the tiles' embeddings in the live `<image>` positions, row after row."""
+        tiles = 0 if pixel_values is None else len(pixel_values)
+        if num_patches is not None and (counted := int(torch.as_tensor(num_patches).sum())) != tiles:
+            raise ValueError(f"num_patches adds up to {counted} tiles, but pixel_values has {tiles}.")
+        if inputs_embeds is not None and not tiles:
+            return inputs_embeds
+        if input_ids is None:
+            raise ValueError("Pass input_ids. Only a call without pixel_values can use inputs_embeds alone.")
+        embeds: Tensor = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
+        if input_ids.shape[1] == 1 and not tiles:  # a decoding step, where the model may have chosen any token
+            return embeds
+
+        slots = self._image_slots(input_ids, attention_mask)
+        if (found := int(slots.sum())) != tiles * self.num_image_token:
+            raise ValueError(
+                f"input_ids has {found} image tokens, but the {tiles} tiles in pixel_values fill "
+                f"{tiles * self.num_image_token}. Pass the ids and the pixels from one call of the processor."
+            )
+        if pixel_values is None or not tiles:
+            return embeds
+        return embeds.masked_scatter(slots[..., None].to(embeds.device), self.extract_feature(pixel_values).to(embeds))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        num_patches: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: NemotronHCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        cache: NemotronHCache | None = None,
+    ) -> Any:
+        """Run the processor's output, or new positions after a cache; returns a `CausalLMOutputWithPast`.
+
+        `attention_mask` covers the cached and the new positions, and may have zeros anywhere. A masked position
+        repeats the output of the last live one before it, so `logits[:, -1]` continues each row.
+        """
+        config = self.config
+        return self.language_model(
+            inputs_embeds=self._embed(input_ids, attention_mask, inputs_embeds, pixel_values, num_patches),
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=given_cache(past_key_values, cache),
+            labels=labels,
+            use_cache=use_cache,
+            output_attentions=config.output_attentions if output_attentions is None else output_attentions,
+            output_hidden_states=config.output_hidden_states if output_hidden_states is None else output_hidden_states,
+            return_dict=config.return_dict if return_dict is None else return_dict,
+            logits_to_keep=logits_to_keep,
+        )
+
+    @torch.no_grad()
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`, for the processor's output. Returns the caller's ids followed by the new tokens.
+
+        The images are embedded once, here, so beams and return sequences share one run of the tower.
+        """
+        options = _name_arguments(args, kwargs)
+        if options.pop("pixel_values_videos", None) is not None:
+            raise NotImplementedError("Video is not supported. Pass the frames as images.")
+        pixel_values, num_patches, inputs_embeds = (
+            options.pop(name, None) for name in ("pixel_values", "num_patches", "inputs_embeds")
+        )
+        input_ids, mask = options.get("input_ids"), options.get("attention_mask")
+        if input_ids is None:
+            options.pop("input_ids", None)
+            embeds = self._embed(None, mask, inputs_embeds, pixel_values, num_patches)
+            return super().generate(inputs_embeds=embeds, **options)
+
+        cache = given_cache(options.get("past_key_values"), options.get("cache"))
+        end, cached = (input_ids if mask is None else mask).shape[-1], 0 if cache is None else cache.get_seq_length()
+        if cached and end <= cached:
+            raise ValueError(
+                f"The cache holds {cached} positions, and the input only {end}. Pass the whole sequence so far, with "
+                "at least one new token."
+            )
+        if cached and inputs_embeds is None:
+            features = 0 if pixel_values is None else len(pixel_values) * self.num_image_token
+            if self._image_slots(input_ids, mask).sum() != features:  # the pixels are for the new positions only
+                input_ids = input_ids[:, cached - end :]
+        if (device := self.language_model.device).type != "meta":
+            input_ids = input_ids.to(device)
+        embeds = self._embed(input_ids, mask, inputs_embeds, pixel_values, num_patches)
+        return super().generate(prompt_embeds=embeds, prompt_end=end, **options)
+
+    def prepare_inputs_for_generation(  # type: ignore[override]
+        self,
+        input_ids: torch.LongTensor,
+        inputs_embeds: Tensor | None = None,
+        prompt_embeds: Tensor | None = None,
+        prompt_end: int = 0,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        """Feed the prompt's positions as their embeddings, whether they come at once, in chunks or at every step."""
+        inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds, **kwargs)
+        cache = inputs.get(CACHE_NAME)
+        remaining = prompt_end - (0 if cache is None else cache.get_seq_length())
+        if prompt_embeds is not None and remaining > 0:
+            ids = inputs.pop("input_ids")
+            inputs["inputs_embeds"] = embeds = prompt_embeds[:, -remaining:][:, : ids.shape[1]]
+            if ids.shape[1] > remaining:
+                generated = self.get_input_embeddings()(ids[:, remaining:])
+                inputs["inputs_embeds"] = torch.cat([embeds, generated.to(embeds)], dim=1)
+        return inputs
+
+    def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
+        """Called by `from_pretrained`, to read generation_config.json."""
+        super().adjust_generation_fn(*args, **kwargs)  # type: ignore[misc]
+        self._stop_at_end_of_turn()
+
+    def _stop_at_end_of_turn(self) -> None:
+        """With the published vocabulary, `<SPECIAL_12>` ends an answer even if no file says so."""
+        settings = self.generation_config
+        if settings.eos_token_id is None:
+            settings.eos_token_id = self.config.eos_token_id
+        stops = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else settings.eos_token_id or []
+        if self.img_context_token_id == PUBLISHED_IMAGE_TOKEN_ID and PUBLISHED_END_OF_TURN_ID not in stops:
+            settings.eos_token_id = [*stops, PUBLISHED_END_OF_TURN_ID]
+
+
+class HeadlessView(nn.Module):
+    """The model up to its final norm, for libraries that apply the head themselves.
+
+    It shares the model's modules and is not one of them: registering it would change the tensors' names.
+    """
+
+    _tp_plan = _pp_plan = None
+
+    def __init__(self, model: NemotronH_Nano_VL_V2) -> None:
+        super().__init__()
+        self.config, self._embed, self.training = model.config, model._embed, model.training
+        self.vision_model, self.mlp1, self.backbone = model.vision_model, model.mlp1, model.language_model.backbone
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        num_patches: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **stack_options: Any,
+    ) -> Any:
+        embeds = self._embed(input_ids, attention_mask, inputs_embeds, pixel_values, num_patches)
+        return self.backbone(inputs_embeds=embeds, attention_mask=attention_mask, **stack_options)
+
+
+def _name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """transformers' `generate` takes the ids first, and the published one the pixels."""
+    ids_first = bool(args) and isinstance(args[0], Tensor) and args[0].ndim <= 2
+    names = ("input_ids",) if ids_first else ("pixel_values", "pixel_values_videos", "input_ids", "attention_mask")
+    names += ("generation_config",)
+    if len(args) > len(names):
+        raise TypeError(f"generate takes only {', '.join(names)} by position. Name the other arguments.")
+    named = dict(zip(names, args, strict=False))
+    if "inputs" in kwargs:
+        named["input_ids"] = kwargs.pop("inputs")
+    return dict(**named, **kwargs)

@@ -1,0 +1,123 @@
+"""The C-RADIO vision tower: a ViT on timm's blocks, with a position table that is resampled to the input."""
+
+from collections import OrderedDict
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from timm.layers import Attention
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from .attention import attend
+from .configuration_radio import RADIOConfig
+
+
+class RadioOutput(NamedTuple):
+    summary: Tensor  # (batch, summary tokens x width)
+    features: Tensor  # (batch, patches, width), row by row
+
+
+class RadioAttention(Attention):
+    """timm's projections around transformers' attention interface."""
+
+    is_causal = False
+    attention_dropout = 0.0
+
+    def __init__(self, config: RADIOConfig) -> None:
+        super().__init__(config.sizes.hidden_size, config.sizes.num_attention_heads, qkv_bias=True)
+        self.config = config
+
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        query, key, value = rearrange(self.qkv(x), "b l (qkv h d) -> qkv b h l d", qkv=3, h=self.num_heads)
+        attended, _ = attend(self, query, key, value, attn_mask)
+        output: Tensor = self.proj(attended.flatten(2))
+        return output
+
+
+class RadioBlock(Block):
+    def __init__(self, config: RADIOConfig) -> None:
+        width, _, heads, mlp_width = config.sizes
+        mlp_ratio = (mlp_width + 0.5) / width  # timm multiplies back and rounds down
+        super().__init__(width, heads, mlp_ratio, norm_layer=partial(nn.LayerNorm, eps=1e-6))  # type: ignore[arg-type]
+        self.attn = RadioAttention(config)
+
+
+class PrefixTokens(nn.Module):
+    """Puts the class tokens and registers in front of the patches."""
+
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.token = nn.Parameter(torch.empty(count, width))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return torch.cat([self.token.expand(len(patches), -1, -1), patches], dim=1)
+
+
+class PatchGenerator(nn.Module):
+    def __init__(self, config: RADIOConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.sizes.hidden_size
+        self.embedder = nn.Linear(3 * config.patch_size**2, width, bias=False)
+        self.pos_embed = nn.Parameter(torch.empty(1, config.position_grid**2, width))
+        self.cls_token = PrefixTokens(config.num_prefix_tokens, width)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """(batch, 3, height, width) -> (batch, prefix tokens + patches, width)."""
+        size = self.config.patch_size
+        patches = rearrange(pixels.to(self.pos_embed), "b c (r y) (q x) -> b r q (c y x)", y=size, x=size)
+        tokens: Tensor = self.cls_token((self.embedder(patches) + self._positions(*patches.shape[1:3])).flatten(1, 2))
+        return tokens
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        """The table is resized to a square that covers the patches, and then cropped."""
+        table = rearrange(self.pos_embed.float(), "1 (r q) d -> 1 d r q", r=self.config.position_grid)
+        table = F.interpolate(table, max(rows, columns), mode="bilinear", align_corners=self.config.align_corners)
+        return rearrange(table[..., :rows, :columns], "1 d r q -> r q d").to(self.pos_embed.dtype)
+
+
+class InputConditioner(nn.Module):
+    """The checkpoint's pixel statistics. They are not applied: the image processor has done that."""
+
+    norm_mean: Tensor
+    norm_std: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("norm_mean", torch.empty(3, 1, 1, dtype=torch.float32))
+        self.register_buffer("norm_std", torch.empty(3, 1, 1, dtype=torch.float32))
+
+
+class RADIOModel(PreTrainedModel):
+    config: RADIOConfig
+    main_input_name = "pixel_values"
+    _no_split_modules = ("PatchGenerator", "RadioBlock")  # type: ignore[assignment]
+    _supports_sdpa = _supports_flash_attn = True
+
+    def __init__(self, config: RADIOConfig) -> None:
+        super().__init__(config)
+        blocks = nn.Sequential(*(RadioBlock(config) for _ in range(config.sizes.num_hidden_layers)))
+        vit = nn.Sequential(OrderedDict(patch_generator=PatchGenerator(config), blocks=blocks))
+        self.radio_model = nn.ModuleDict({"input_conditioner": InputConditioner(), "model": vit})
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, PatchGenerator | PrefixTokens):
+            for table in module.parameters(recurse=False):
+                init.normal_(table, std=table.shape[-1] ** -0.5)
+        elif isinstance(module, InputConditioner):
+            init.copy_(module.norm_mean, torch.tensor(OPENAI_CLIP_MEAN, dtype=torch.float32).view(3, 1, 1))
+            init.copy_(module.norm_std, torch.tensor(OPENAI_CLIP_STD, dtype=torch.float32).view(3, 1, 1))
+
+    def forward(self, pixel_values: Tensor) -> RadioOutput:
+        """pixel_values are normalised, and (batch, 3, height, width) with sides that are multiples of the patch."""
+        tokens = self.radio_model["model"](pixel_values)
+        summary = [tokens[:, i] for i, used in enumerate(self.config.class_tokens_in_summary) if used]
+        return RadioOutput(torch.cat(summary, dim=1), tokens[:, self.config.num_prefix_tokens :])

@@ -1,0 +1,19 @@
+"""Make the Auto classes choose this package over the code that a checkpoint names."""
+
+import transformers
+
+from .configuration_nemotron_h_vl import MODEL_AUTO_CLASSES, NemotronH_Nano_VL_V2_Config
+from .image_processing import NemotronNanoVLV2ImageProcessor
+from .modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from .processing_nemotron_h_vl import NemotronNanoVLV2Processor
+
+
+def register() -> None:
+    """Load Nemotron Nano 2 VL checkpoints with this package from now on, and run none of their code."""
+    config = NemotronH_Nano_VL_V2_Config
+    transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
+    for name in MODEL_AUTO_CLASSES:
+        getattr(transformers, name).register(config, NemotronH_Nano_VL_V2, exist_ok=True)
+    backends: dict[str, type] = dict.fromkeys(("pil", "torchvision"), NemotronNanoVLV2ImageProcessor)
+    transformers.AutoImageProcessor.register(config, image_processor_classes=backends, exist_ok=True)
+    transformers.AutoProcessor.register(config, NemotronNanoVLV2Processor, exist_ok=True)

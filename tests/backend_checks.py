@@ -1,0 +1,78 @@
+"""Hold the CUDA back end to the torch one. test_gpu.py calls this; without a GPU it runs as a script.
+
+python backend_checks.py {interpret,compile}
+"""
+
+import json
+import sys
+
+import checkpoints
+import torch
+from support import scattered_mask, text_ids
+
+from nemotron_h_vl import NemotronH_Nano_VL_V2_Config, NemotronHCache, mamba_cuda
+from nemotron_h_vl.hybrid_cache import LayerCache
+from nemotron_h_vl.mamba_mixer import MambaMixer
+from nemotron_h_vl.padding import Span
+
+# The convolution kernel takes a view of the projection only if the widths are multiples of 8.
+ALIGNED = {"hybrid_override_pattern": "M*", "mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2}
+UNALIGNED = {"hybrid_override_pattern": "M", "mamba_num_heads": 2, "mamba_head_dim": 6, "ssm_state_size": 5}
+UNALIGNED |= {"n_groups": 1, "chunk_size": 12, "time_step_limit": (0.03, 0.15)}
+
+
+def exercise(model, backend, length):
+    """Logits from a padded batch in pieces and steps, and gradients through two pieces."""
+    model.config.mamba_backend = backend
+    ids, mask = text_ids(2, length + 6).to(model.device), scattered_mask(2, length + 6, seed=1).to(model.device)
+    mask[0], mask[1, -2:] = 1, 1
+
+    def run(sizes):
+        cache, pieces = NemotronHCache(model.config), ids[:, : sum(sizes)].split(sizes, dim=1)
+        logits = [model(x, mask[:, : cache.get_seq_length() + x.shape[1]], cache=cache).logits for x in pieces]
+        return torch.cat(logits, dim=1)
+
+    with torch.no_grad():
+        results = {"logits": run([length, 3, 1, 1, 1])}
+    parameters = dict(model.language_model.backbone.layers[0].named_parameters())
+    gradients = torch.autograd.grad(run([length, 3])[..., 50].sum(), list(parameters.values()))
+    return results | dict(zip(parameters, gradients, strict=True))
+
+
+def worst_difference(model, length):
+    """Between the back ends, relative to the largest value of each result."""
+    got, want = (exercise(model, backend, length) for backend in ("cuda", "torch"))
+    differences = [(got[name] - want[name]).float().abs().max() / want[name].abs().max() for name in want]
+    return torch.stack(differences).max().item()
+
+
+def interpret():
+    cases = {"aligned": (ALIGNED, torch.float32), "unaligned": (UNALIGNED, torch.float32)}
+    cases["bfloat16"] = (UNALIGNED | {"mamba_head_dim": 80, "ssm_state_size": 128}, torch.bfloat16)
+    return {name: worst_difference(checkpoints.make_model(**sizes).to(dtype), 19) for name, (sizes, dtype) in cases.items()}
+
+
+def run_full_size_layer():
+    """Prefill, a step and a backward pass of the 12B model's layer, on tensors without memory."""
+    config, meta = NemotronH_Nano_VL_V2_Config(mamba_backend="cuda").llm_config, torch.device("meta")
+    with meta:
+        mixer, hidden, cache = MambaMixer(config).bfloat16(), torch.empty(1, 3400, 5120).bfloat16(), LayerCache()
+    mixer(hidden, Span([0], [3400], 3400, meta), None).sum().backward()
+    with torch.no_grad():
+        mixer(hidden, Span([0], [3400], 3400, meta), cache)
+        mixer(hidden[:, :1], Span([3400], [1], 1, meta), cache)
+
+
+if __name__ == "__main__":
+    import conv_stand_in
+    import triton_without_gpu
+
+    sys.modules["causal_conv1d"] = conv_stand_in
+    launches = triton_without_gpu.interpret() if sys.argv[1] == "interpret" else triton_without_gpu.compile_for_sm_90()
+    assert not mamba_cuda.missing_packages(), mamba_cuda.describe_missing()
+    triton_without_gpu.keep_one_config(min)
+    if sys.argv[1] == "interpret":
+        print(json.dumps(interpret()))
+    else:
+        run_full_size_layer()
+        print(json.dumps({name: [len(kernel.asm["cubin"]), kernel.metadata.shared] for name, kernel in launches}))

@@ -1,0 +1,76 @@
+"""Inputs and helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+FIRST_TEXT_TOKEN, VOCABULARY_SIZE = 10, 266
+
+
+def picture(seed, width, height):
+    """Coloured 12-pixel blocks plus noise: the inputs of the recorded vectors."""
+    rng = np.random.RandomState(seed)
+    blocks = rng.randint(0, 224, (height // 12 + 1, width // 12 + 1, 3))
+    big = blocks.repeat(12, 0).repeat(12, 1)[:height, :width]
+    return Image.fromarray((big + rng.randint(0, 32, big.shape)).astype(np.uint8))
+
+
+def text_ids(batch, length, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(FIRST_TEXT_TOKEN, VOCABULARY_SIZE, (batch, length), generator=generator)
+
+
+def scattered_mask(batch, length, seed):
+    """Each row has its own share of masked positions, anywhere, and at least one live one."""
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.rand(batch, length, generator=generator) < torch.rand(batch, 1, generator=generator)
+    mask[torch.arange(batch), torch.randint(length, (batch,), generator=generator)] = True
+    return mask.long()
+
+
+def assert_close(got, want, tolerance=1e-4):
+    torch.testing.assert_close(got.double().cpu(), want.double().cpu(), atol=tolerance, rtol=0)
+
+
+def assert_relatively_close(got, want, tolerance=1e-4):
+    assert_close(got, want, tolerance * want.abs().max().item())
+
+
+def published_file(name):
+    """NVIDIA's files are not ours to distribute, so the tests that read them run only where they are at hand."""
+    path = ROOT.parent / "shared" / "published" / "nano-vl" / name
+    if not path.exists():
+        pytest.skip(f"needs {name} of the published checkpoint")
+    return path
+
+
+def run_python(*args, cwd, check=True, **environment):
+    """A fresh interpreter that cannot reach the Hub, and keeps its caches in `cwd`."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(cwd / "hf")} | environment
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def put_in_hub_cache(files, cwd, repo_id):
+    """Lay out files as the download of a repo, for `run_python` in the same `cwd`."""
+    repo, commit = cwd / "hf" / "hub" / f"models--{repo_id.replace('/', '--')}", "0123456789" * 4
+    (repo / "refs").mkdir(parents=True)
+    (repo / "refs" / "main").write_text(commit)
+    (repo / "snapshots" / commit).mkdir(parents=True)
+    for file in files:
+        (repo / "snapshots" / commit / file.name).symlink_to(file)
