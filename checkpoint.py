@@ -32,11 +32,11 @@ class StrictPreTrainedModel(PreTrainedModel):
         return (model, info) if output_loading_info else model
 
     @staticmethod
-    def _load_pretrained_model(  # type: ignore[override]
+    def _load_pretrained_model(
         model: PreTrainedModel, state_dict: Any, checkpoint_files: list[str] | None, *args: Any, **kwargs: Any
     ) -> Any:
         """Tensors are cast to their parameter's dtype, so widen those that a 16-bit checkpoint keeps in float32."""
-        stored = {}
+        stored: dict[str, str] = {}
         for path in checkpoint_files or ():
             if str(path).endswith(".safetensors"):
                 with safe_open(path, "pt") as file:

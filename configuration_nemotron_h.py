@@ -66,7 +66,7 @@ class NemotronHConfig(PreTrainedConfig):
         self.time_step_limit = list(self.time_step_limit)
         if self.num_hidden_layers is None:
             self.num_hidden_layers = len(self.hybrid_override_pattern)
-        super().__post_init__(**kwargs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -76,7 +76,7 @@ class NemotronHConfig(PreTrainedConfig):
             if not value or set(value) - set("M*-"):
                 raise ValueError(f"hybrid_override_pattern is {value!r}; the supported layers are M, * and -.")
             self.num_hidden_layers = len(value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, value)  # type: ignore[no-untyped-call]
 
     def _check(self) -> None:
         if self.num_hidden_layers != len(self.hybrid_override_pattern):

@@ -67,7 +67,7 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
         # What is saved from here holds this code, not the published code.
         named = kwargs.pop("auto_map", None) or {}
         self.auto_map = AUTO_MAP | {auto: cls for auto, cls in named.items() if not cls.endswith(PUBLISHED_CLASSES)}
-        super().__post_init__(**kwargs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         self._check()
 
     def _check(self) -> None:

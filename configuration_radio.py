@@ -52,7 +52,7 @@ class RADIOConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("auto_map", None)  # names code in another repo
-        super().__post_init__(**kwargs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         if self.args is None:
             self.args = c_radio_v2_h_args()
             if len(self._explicit_sizes()) == len(ViTSizes._fields):

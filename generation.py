@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
-from transformers.generation import GenerationMode
+from transformers.generation.configuration_utils import GenerationMode
 
 from .compat import CACHE_NAME
 from .hybrid_cache import NemotronHCache
@@ -31,9 +31,9 @@ class HybridGenerationMixin(GenerationMixin):
     def generate(self, *args: Any, past_key_values: Any = None, cache: Any = None, **kwargs: Any) -> Any:
         if (given := given_cache(past_key_values, cache)) is not None:
             kwargs[CACHE_NAME] = given
-        return super().generate(*args, **kwargs)  # type: ignore[misc]
+        return super().generate(*args, **kwargs)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: torch.LongTensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         kwargs.pop("tokenizer", None)  # it is for stop strings, but `generate` passes it on to `forward` too

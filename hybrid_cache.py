@@ -77,7 +77,7 @@ class NemotronHCache(Cache):
         return self.live_lengths or [0] * batch
 
     def advance(self, output: Tensor, lengths: Sequence[int]) -> None:
-        """Record a call that gave `output` (batch, length, size), and in which row i had `lengths[i]` live positions."""
+        """Record a call that gave `output` (batch, length, size), with `lengths[i]` live positions in row i."""
         self.positions_seen += output.shape[1]
         self.live_lengths = [start + length for start, length in zip(self.starts(len(output)), lengths, strict=True)]
         self.last_output = output[:, -1:].clone()

@@ -7,7 +7,7 @@ from urllib.request import urlopen
 import numpy as np
 import torch
 from huggingface_hub import get_session
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 ImageSource = Image.Image | np.ndarray | Tensor | str | os.PathLike[str] | bytes
@@ -37,7 +37,7 @@ def open_image(source: Image.Image | str | os.PathLike[str] | bytes) -> Image.Im
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         name = f"{len(source)} bytes" if isinstance(source, bytes) else repr(os.fspath(source)[:200])
         unknown = "not an image in a format that Pillow reads"
-        reason = unknown if isinstance(error, Image.UnidentifiedImageError) else getattr(error, "strerror", None)
+        reason = unknown if isinstance(error, UnidentifiedImageError) else getattr(error, "strerror", None)
         raise ValueError(f"Cannot read the image {name}: {reason or error}") from error
 
 

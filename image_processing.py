@@ -42,11 +42,11 @@ def each_image(images: Any) -> Iterator[ImageSource]:
 
 
 class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):
-    """Stretches an image over a grid of at most `max_num_tiles` square tiles, and adds a thumbnail if there are several."""
+    """Stretches an image over at most `max_num_tiles` square tiles, and adds a thumbnail if there are several."""
 
     model_input_names: ClassVar[list[str]] = ["pixel_values", "num_patches"]  # type: ignore[misc]
     valid_kwargs = ImageSettings  # type: ignore[assignment]
-    _auto_class = "AutoImageProcessor"  # type: ignore[assignment]  # makes save_pretrained copy this code
+    _auto_class = "AutoImageProcessor"  # makes save_pretrained copy this code
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"auto_map": dict(AUTO_MAP)}
 
-    def preprocess(  # type: ignore[override]
+    def preprocess(
         self, images: Any, max_num_tiles: int | None = None, return_tensors: str | None = None
     ) -> BatchFeature:
         """`pixel_values` (tiles, 3, size, size) for all images, and `num_patches`, the number of tiles of each."""

@@ -86,12 +86,11 @@ def _check_offsets(x: Tensor) -> None:
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
     _check_offsets(x)
     kernel = functools.partial(_causal_conv1d().causal_conv1d_fn, weight=weight, bias=bias, activation="silu")
-    y: Tensor
     if any(size % 8 for size in (x.shape[2], x.stride(0), x.stride(1), x.storage_offset())):
         # Only the kernel for channel-first input takes any width, and it has no argument for the history.
-        y = kernel(torch.cat([history, x], dim=1).mT.contiguous())[..., history.shape[1] :]
-        return y.mT.contiguous()
-    y = kernel(x.mT, initial_states=history.mT)
+        whole: Tensor = kernel(torch.cat([history, x], dim=1).mT.contiguous())
+        return whole[..., history.shape[1] :].mT.contiguous()
+    y: Tensor = kernel(x.mT, initial_states=history.mT)
     return y.mT
 
 

@@ -96,7 +96,7 @@ class NemotronHPreTrainedModel(PreTrainedModel):
         if isinstance(module, MambaMixer | CausalConv1d):
             module.reset_parameters()
         else:
-            super()._init_weights(module)
+            super()._init_weights(module)  # type: ignore[no-untyped-call]
         if isinstance(module, MambaMixer) and self.config.rescale_prenorm_residual:
             depth = len(self.config.hybrid_override_pattern)
             init.normal_(module.out_proj.weight, std=self.config.initializer_range / depth**0.5)
@@ -112,7 +112,7 @@ class NemotronHModel(NemotronHPreTrainedModel):
         self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(NemotronHBlock(config, kind) for kind in config.hybrid_override_pattern)
         self.norm_f = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(
         self,
@@ -206,7 +206,7 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
         super().__init__(config)
         self.backbone = NemotronHModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(
         self,
@@ -239,7 +239,7 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
         logits = self.lm_head(stack.last_hidden_state[:, kept]).float()
         loss = None if labels is None else _next_token_loss(logits, labels, attention_mask)
         passed_on = {name: value for name, value in stack.items() if name != "last_hidden_state"}
-        result = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)  # type: ignore[arg-type]
+        result = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
         return result if _choose(return_dict, self.config.return_dict) else result.to_tuple()
 
 

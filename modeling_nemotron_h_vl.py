@@ -20,10 +20,10 @@ TILES_PER_CALL = 32
 PUBLISHED_IMAGE_TOKEN_ID, PUBLISHED_END_OF_TURN_ID = 131072, 12
 
 
-class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):  # type: ignore[misc]
+class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     config: NemotronH_Nano_VL_V2_Config
     input_modalities = ("image", "text")  # type: ignore[assignment]
-    _auto_class = "AutoModel"  # type: ignore[assignment]  # makes save_pretrained copy this code
+    _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     _supports_sdpa = _supports_flash_attn = _is_stateful = True
 
@@ -43,14 +43,15 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):  # typ
         )
         self.language_model = NemotronHForCausalLM(config.llm_config)
         self._stop_at_end_of_turn()
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     @property
     def base_model(self) -> nn.Module:
         return HeadlessView(self)
 
     def get_output_embeddings(self) -> nn.Module:
-        return self.language_model.lm_head
+        head: nn.Module = self.language_model.lm_head
+        return head
 
     def set_output_embeddings(self, head: nn.Linear) -> None:
         self.language_model.lm_head = head
@@ -189,7 +190,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):  # typ
         embeds = self._embed(input_ids, mask, inputs_embeds, pixel_values, num_patches)
         return super().generate(prompt_embeds=embeds, prompt_end=end, **options)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self,
         input_ids: torch.LongTensor,
         inputs_embeds: Tensor | None = None,
@@ -253,8 +254,8 @@ class HeadlessView(nn.Module):
 def _name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """transformers' `generate` takes the ids first, and the published one the pixels."""
     ids_first = bool(args) and isinstance(args[0], Tensor) and args[0].ndim <= 2
-    names = ("input_ids",) if ids_first else ("pixel_values", "pixel_values_videos", "input_ids", "attention_mask")
-    names += ("generation_config",)
+    names = ["input_ids"] if ids_first else ["pixel_values", "pixel_values_videos", "input_ids", "attention_mask"]
+    names.append("generation_config")
     if len(args) > len(names):
         raise TypeError(f"generate takes only {', '.join(names)} by position. Name the other arguments.")
     named = dict(zip(names, args, strict=False))

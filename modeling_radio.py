@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from timm.layers import Attention
+from timm.layers.attention import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -105,10 +105,10 @@ class RADIOModel(PreTrainedModel):
         blocks = nn.Sequential(*(RadioBlock(config) for _ in range(config.sizes.num_hidden_layers)))
         vit = nn.Sequential(OrderedDict(patch_generator=PatchGenerator(config), blocks=blocks))
         self.radio_model = nn.ModuleDict({"input_conditioner": InputConditioner(), "model": vit})
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
+        super()._init_weights(module)  # type: ignore[no-untyped-call]
         if isinstance(module, PatchGenerator | PrefixTokens):
             for table in module.parameters(recurse=False):
                 init.normal_(table, std=table.shape[-1] ** -0.5)

@@ -31,7 +31,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
     """Expands each `<image>` of a prompt to `<img>`, one `<image>` per token of its tiles, and `</img>`."""
 
     image_processor: NemotronNanoVLV2ImageProcessor
-    _auto_class = "AutoProcessor"  # type: ignore[assignment]  # makes save_pretrained copy this code
+    _auto_class = "AutoProcessor"  # makes save_pretrained copy this code
     image_token = IMAGE_TOKEN
 
     def __init__(
@@ -40,7 +40,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         tokenizer: PreTrainedTokenizerBase,
         chat_template: str | None = None,
     ) -> None:
-        super().__init__(image_processor, tokenizer, chat_template=chat_template or _packaged_template())
+        super().__init__(image_processor, tokenizer, chat_template=chat_template or _packaged_template())  # type: ignore[no-untyped-call]
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         if tokenizer.pad_token is None:  # as in the published tokenizer
             tokenizer.pad_token = tokenizer.unk_token or tokenizer.eos_token
@@ -83,7 +83,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         """A (width, height) that gives the most tokens."""
         return self.image_processor.largest_image_size(max_num_tiles)
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
     ) -> BatchFeature:
         """Returns `input_ids` and `attention_mask` and, with images, `pixel_values` and `num_patches`.

@@ -1,11 +1,21 @@
 """Make the Auto classes choose this package over the code that a checkpoint names."""
 
+from typing import Any
+
 import transformers
+from transformers.video_processing_utils import BaseVideoProcessor
 
 from .configuration_nemotron_h_vl import MODEL_AUTO_CLASSES, NemotronH_Nano_VL_V2_Config
 from .image_processing import NemotronNanoVLV2ImageProcessor
 from .modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from .processing_nemotron_h_vl import NemotronNanoVLV2Processor
+
+
+class NoVideoProcessor(BaseVideoProcessor):
+    """`pipeline` looks for a video processor, and unless one is registered it runs the checkpoint's code to find it."""
+
+    def __init__(self, **settings: Any) -> None:
+        raise NotImplementedError("nemotron-h-vl has no video processor.")
 
 
 def register() -> None:
@@ -17,3 +27,4 @@ def register() -> None:
     backends: dict[str, type] = dict.fromkeys(("pil", "torchvision"), NemotronNanoVLV2ImageProcessor)
     transformers.AutoImageProcessor.register(config, image_processor_classes=backends, exist_ok=True)
     transformers.AutoProcessor.register(config, NemotronNanoVLV2Processor, exist_ok=True)
+    transformers.AutoVideoProcessor.register(config, NoVideoProcessor, exist_ok=True)

@@ -37,7 +37,7 @@ def grids_up_to(max_tiles: int) -> list[Grid]:
 
 
 def choose_grid(width: int, height: int, tile_size: int, max_tiles: int) -> Grid:
-    """The grid nearest to the image's aspect ratio. A tie goes to the larger grid if the image fills over half of it."""
+    """The grid nearest to the image's aspect ratio. A tie goes to the larger grid if the image fills over half."""
     best, best_error = Grid(1, 1), float("inf")
     for grid in grids_up_to(max_tiles):
         # In doubles, as published: exact fractions would break some ties the other way.

@@ -49,7 +49,9 @@ def worst_difference(model, length):
 def interpret():
     cases = {"aligned": (ALIGNED, torch.float32), "unaligned": (UNALIGNED, torch.float32)}
     cases["bfloat16"] = (UNALIGNED | {"mamba_head_dim": 80, "ssm_state_size": 128}, torch.bfloat16)
-    return {name: worst_difference(checkpoints.make_model(**sizes).to(dtype), 19) for name, (sizes, dtype) in cases.items()}
+    return {
+        name: worst_difference(checkpoints.make_model(**sizes).to(dtype), 19) for name, (sizes, dtype) in cases.items()
+    }
 
 
 def run_full_size_layer():
@@ -70,9 +72,10 @@ if __name__ == "__main__":
     sys.modules["causal_conv1d"] = conv_stand_in
     launches = triton_without_gpu.interpret() if sys.argv[1] == "interpret" else triton_without_gpu.compile_for_sm_90()
     assert not mamba_cuda.missing_packages(), mamba_cuda.describe_missing()
-    triton_without_gpu.keep_one_config(min)
     if sys.argv[1] == "interpret":
+        triton_without_gpu.keep_one_config(max)  # the largest blocks make the fewest programs to interpret
         print(json.dumps(interpret()))
     else:
+        triton_without_gpu.keep_one_config(min)  # the smallest compile soonest
         run_full_size_layer()
         print(json.dumps({name: [len(kernel.asm["cubin"]), kernel.metadata.shared] for name, kernel in launches}))

@@ -79,7 +79,9 @@ def tensor_recipes(config):
     yield f"{radio}.input_conditioner.norm_std", (3, 1, 1), lambda _: np.reshape(config.norm_std, (3, 1, 1))
     yield from linear(f"{radio}.model.patch_generator.embedder", width, 3 * 16 * 16)
     yield from normal(f"{radio}.model.patch_generator.pos_embed", (1, (args["cpe_max_size"] // 16) ** 2, width), 0.5)
-    yield from normal(f"{radio}.model.patch_generator.cls_token.token", (classes + multiple - classes % multiple, width))
+    yield from normal(
+        f"{radio}.model.patch_generator.cls_token.token", (classes + multiple - classes % multiple, width)
+    )
     for block in (f"{radio}.model.blocks.{i}" for i in range(depth)):
         yield from norm(f"{block}.norm1", width, True)
         yield from linear(f"{block}.attn.qkv", 3 * width, width, 1.0, True)

@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 import torch
 from support import ROOT, published_file
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2, NemotronH_Nano_VL_V2_Config
 
@@ -39,9 +39,11 @@ def test_the_defaults_equal_the_published_values():
 
 def test_the_root_json_files_are_what_the_classes_write(tmp_path):
     runpy.run_path(str(ROOT / "scripts" / "write_repo_files.py"))["write"](tmp_path)
-    for name in ("config.json", "preprocessor_config.json", "generation_config.json"):
-        written, committed = (json.loads((folder / name).read_text()) for folder in (tmp_path, ROOT))
-        assert written | {"transformers_version": None} == committed | {"transformers_version": None}
+    for reader in (AutoConfig, GenerationConfig):
+        written, committed = (reader.from_pretrained(folder).to_dict() for folder in (tmp_path, ROOT))
+        assert written | {"_name_or_path": ""} == committed | {"_name_or_path": ""}
+    written, committed = (json.loads((folder / "preprocessor_config.json").read_text()) for folder in (tmp_path, ROOT))
+    assert written == committed
 
 
 def test_saving_keeps_unknown_keys_and_names_only_our_code(tmp_path):

@@ -122,7 +122,9 @@ def test_a_returned_cache_continues_a_batch(model, processor, name, pixels):
 def test_every_way_of_passing_the_prompt_agrees(model, processor):
     inputs, ids, short = each_alone(processor)[2], text_ids(1, 9), {"max_new_tokens": 4}
     want = model.generate(**inputs, **short)
-    assert torch.equal(model.generate(inputs.pixel_values, None, inputs.input_ids, inputs.attention_mask, **short), want)
+    assert torch.equal(
+        model.generate(inputs.pixel_values, None, inputs.input_ids, inputs.attention_mask, **short), want
+    )
     assert torch.equal(model.generate(inputs.input_ids, pixel_values=inputs.pixel_values, **short), want)
     want = model.generate(input_ids=ids, **short)
     assert torch.equal(model.generate(inputs=ids, **short), want)

@@ -49,7 +49,9 @@ def test_auto_runs_all_five_kernels(model):
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prefill_chunk_size": 5}], ids=str)
 def test_a_mixed_padded_batch_generates_as_on_the_cpu(model, processor, options):
-    inputs = processor([[], [picture(1, 130, 60)]], ["Only text.", "<image>?"], padding_side="right", return_tensors="pt")
+    inputs = processor(
+        [[], [picture(1, 130, 60)]], ["Only text.", "<image>?"], padding_side="right", return_tensors="pt"
+    )
     options = options | {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     want = model.generate(**inputs, **options)
     got = model.cuda().generate(**inputs.to("cuda"), **options)

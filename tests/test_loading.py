@@ -37,7 +37,12 @@ def repo(published, tmp_path):
     """This repository's root files at a tiny size, with weights and a tokenizer beside them."""
     folder = tmp_path / "repo"
     folder.mkdir()
-    for file in (*ROOT.glob("*.py"), ROOT / "chat_template.jinja", *published.glob("token*"), *published.glob("model.*")):
+    for file in (
+        *ROOT.glob("*.py"),
+        ROOT / "chat_template.jinja",
+        *published.glob("token*"),
+        *published.glob("model.*"),
+    ):
         shutil.copy(file, folder)
     for name in ("config.json", "preprocessor_config.json"):
         tiny, ours = (json.loads((source / name).read_text()) for source in (published, ROOT))

@@ -35,7 +35,9 @@ def test_placeholders_expand_in_order_whether_images_are_nested_or_flat(processo
     small, wide, prompts = picture(1, 64, 64), picture(2, 128, 64), ["a<image>b<image>", "c", "<image>"]
     nested = processor([[small, wide], [], [small]], prompts, return_tensors="pt")
     one, three = (f"<img>{'<image>' * count}</img>" for count in (4, 12))
-    rows = [processor.decode(ids[mask.bool()]) for ids, mask in zip(nested.input_ids, nested.attention_mask, strict=True)]
+    rows = [
+        processor.decode(ids[mask.bool()]) for ids, mask in zip(nested.input_ids, nested.attention_mask, strict=True)
+    ]
     assert rows == [f"a{one}b{three}", "c", one]
     assert nested.num_patches.tolist() == [1, 3, 1]
     flat = processor([small, wide, small], prompts, return_tensors="pt")

@@ -46,7 +46,9 @@ for auto in (transformers.AutoModel, transformers.AutoModelForCausalLM, transfor
 messages[1]["content"][0]["image"] = image
 pipe = transformers.pipeline("image-text-to-text", source, **trust, device="cpu")
 results["answer"] = pipe(text=messages, max_new_tokens=5, return_full_text=False)[0]["generated_text"]
-results["packages"] = {type(x).__module__.split(".")[0] for x in (config, image_processor, processor, model, pipe.model)}
+results["packages"] = {
+    type(x).__module__.split(".")[0] for x in (config, image_processor, processor, model, pipe.model)
+}
 model.save_pretrained(output)
 processor.save_pretrained(output)
 torch.save(results, output / "results.pt")

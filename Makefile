@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+MAMBA_SSM := MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation 'mamba-ssm>=2.3.2'
+OLDEST_TRANSFORMERS := 5.17.0
+
+.PHONY: demo test test-oldest test-gpu kernels lint bench
+
+demo: .venv/.package
+	$(BIN)/nemotron-h-vl ask "What is in the picture?" demo/scene.png --model demo
+
+test: .venv/.test-tools .venv/.kernel-sources
+	$(BIN)/pytest
+
+# The kernels and the installation do not depend on the release of transformers.
+test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
+	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -m "not gpu" --ignore tests/test_mamba_backends.py --ignore tests/test_install.py
+
+test-gpu: .venv/.test-tools
+	$(BIN)/pytest -m gpu
+
+kernels: .venv/.package
+	$(PIP) -U setuptools wheel ninja
+	$(MAMBA_SSM)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-deps --no-build-isolation 'causal-conv1d>=1.7'
+
+# mypy finds a package by its folder's name, so it gets a link of that name to the root.
+lint: .venv/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .venv/typing && ln -sfn ../.. .venv/typing/nemotron_h_vl
+	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml --exclude '/(tests|build|benchmarks|scripts)/' \
+		-p nemotron_h_vl
+
+bench: .venv/.test-tools
+	$(BIN)/python benchmarks/scan.py
+	$(BIN)/python benchmarks/photograph.py
+
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time, this downloads torch and takes a few minutes."
+	$(PIP) -e .
+	touch $@
+
+.venv/.test-tools: .venv/.package
+	$(PIP) -e '.[test]'
+	touch $@
+
+# For the tests that run mamba-ssm's kernels in Triton's interpreter. Triton exists for Linux only.
+.venv/.kernel-sources: .venv/.test-tools
+	if [ "$$(uname)" = Linux ]; then $(MAMBA_SSM) --upgrade --target .venv/kernel-sources; fi
+	touch $@
+
+.venv/transformers-%: | .venv/.package
+	$(PIP) --target $@ transformers==$*

@@ -1,0 +1,73 @@
+"""One Mamba layer's scan at the 12B shapes, beside transformers' own torch code.
+
+python benchmarks/scan.py [--tokens 2048] [--dtype float32] [--device cpu]
+"""
+
+import argparse
+import inspect
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from measure import describe, median_seconds, peak_bytes
+from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
+
+from nemotron_h_vl import mamba_cuda, mamba_torch
+
+HEADS, HEAD_DIM, GROUPS, STATE, CHUNK = 128, 80, 8, 128, 128
+
+
+def transformers_scan(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: Any, chunk_size: int) -> Any:
+    torch_code = inspect.unwrap(mamba2_chunk_scan)  # the wrapper would use mamba-ssm where it is installed
+    return torch_code(x, dt, A, B, C, chunk_size, D=D, initial_states=state, return_final_states=True)
+
+
+SCANS = {"transformers": transformers_scan, "torch back end": mamba_torch.scan, "CUDA back end": mamba_cuda.scan}
+
+
+@torch.no_grad()
+def run(name: str, tokens: int, dtype: torch.dtype, device: torch.device) -> tuple[float, int, list[float]]:
+    """Seconds, the memory taken beyond the inputs (the output included), and the last position's output."""
+    torch.manual_seed(0)
+    with device:
+        x = torch.randn(1, tokens, HEADS, HEAD_DIM, dtype=dtype)
+        B, C = torch.randn(2, 1, tokens, GROUPS, STATE, dtype=dtype)
+        # Time steps and decay rates in the ranges that training starts from.
+        dt, A = torch.empty(1, tokens, HEADS).uniform_(0.001, 0.1), -torch.empty(HEADS).uniform_(1, 16)
+        inputs = (x, dt, A, B, C, torch.randn(HEADS), torch.randn(1, HEADS, HEAD_DIM, STATE), CHUNK)
+    if device.type == "cuda":  # keep the autotuner's scratch memory out of the peak
+        SCANS[name](*inputs)
+        torch.cuda.reset_peak_memory_stats()
+    before = peak_bytes(device)
+    last = SCANS[name](*inputs)[0][0, -1].flatten().tolist()
+    extra = peak_bytes(device) - before
+    return median_seconds(lambda: SCANS[name](*inputs), device, repeats=7), extra, last
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    args = parser.parse_args()
+
+    results = {}
+    for name in list(SCANS)[: 3 if args.device.type == "cuda" else 2]:
+        # A process each, because a process's peak memory never falls.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results[name] = pool.submit(run, name, args.tokens, getattr(torch, args.dtype), args.device).result()
+
+    print(f"{args.tokens} tokens, {args.dtype}; {describe(args.device)}\n")
+    print("| Scan | Time | Speed-up | Extra memory | Share | Difference |\n|---|---|---|---|---|---|")
+    peer_seconds, peer_extra, peer_output = results["transformers"]
+    for name, (seconds, extra, output) in results.items():
+        difference = max(abs(a - b) for a, b in zip(output, peer_output, strict=True)) / max(map(abs, peer_output))
+        print(
+            f"| {name} | {seconds * 1e3:.2f} ms | {peer_seconds / seconds:.1f} | {extra / 1e6:.0f} MB "
+            f"| {extra / peer_extra:.0%} | {difference:.0e} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

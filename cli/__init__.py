@@ -1,0 +1,1 @@
+"""The `nemotron-h-vl` command."""
