@@ -1,6 +1,7 @@
 """The hybrid stack: against transformers' own, and against itself under splitting, padding and slicing."""
 
 import copy
+import math
 
 import checkpoints
 import pytest
@@ -13,8 +14,8 @@ from nemotron_h_vl import NemotronHCache, modeling_nemotron_h
 
 
 def peer_of(model):
-    settings = checkpoints.LANGUAGE | {"time_step_limit": tuple(model.config.llm_config.time_step_limit)}
-    peer = transformers.NemotronHForCausalLM(transformers.NemotronHConfig(**settings, time_step_min=1e-9))
+    # Release 5.17 clamps the time step to time_step_min.
+    peer = transformers.NemotronHForCausalLM(transformers.NemotronHConfig(**checkpoints.LANGUAGE, time_step_min=1e-9))
     weights = model.language_model.state_dict()
     peer.load_state_dict({name.replace("backbone.", "model."): tensor for name, tensor in weights.items()})
     return peer.eval()
@@ -31,11 +32,12 @@ def test_logits_loss_and_gradients_equal_transformers_nemotron_h(model):
 
 
 @torch.no_grad()
-def test_a_finite_time_step_limit_holds_in_prefill_and_decoding(model):
-    limited, ids = checkpoints.make_model(time_step_limit=(0.05, 0.1)), text_ids(1, 20)
-    want = peer_of(limited)(ids, use_cache=False).logits
-    assert (want - model(ids).logits).abs().max() > 0.1
-    assert_close(run_in_pieces(limited, ids, [15, 1, 1, 3]), want)
+def test_the_time_step_limit_holds_in_prefill_and_decoding(model):
+    limited, ids = checkpoints.make_model(time_step_limit=(0.1, 0.1)), text_ids(1, 20)
+    for mixer in (layer.mixer for layer in model.language_model.backbone.layers if hasattr(layer.mixer, "dt_bias")):
+        mixer.in_proj.weight[-len(mixer.dt_bias) :] = 0  # a time step of 0.1 everywhere, without a limit
+        mixer.dt_bias.fill_(math.log(math.expm1(0.1)))
+    assert_close(run_in_pieces(limited, ids, [15, 1, 1, 3]), model(ids).logits)
 
 
 def run_in_pieces(model, ids, sizes, mask=None):
