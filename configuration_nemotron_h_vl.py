@@ -8,6 +8,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from .configuration_nemotron_h import NemotronHConfig
 from .configuration_radio import RADIOConfig
+from .evs import check_pruning_rate
 from .tiling import tokens_per_tile
 
 MODEL_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
@@ -26,7 +27,11 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
 
     model_type = "NemotronH_Nano_VL_V2"
     sub_configs: ClassVar[dict[str, Any]] = {"llm_config": NemotronHConfig, "vision_config": RADIOConfig}
-    attribute_map: ClassVar[dict[str, str]] = {"text_config": "llm_config", "image_token_id": "img_context_token_id"}
+    attribute_map: ClassVar[dict[str, str]] = {
+        "text_config": "llm_config",
+        "image_token_id": "img_context_token_id",
+        "video_token_id": "video_context_token_id",
+    }
     keys_to_ignore_at_inference = NemotronHConfig.keys_to_ignore_at_inference
     _auto_class = "AutoConfig"  # makes save_pretrained copy this code
 
@@ -40,14 +45,14 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
     vit_hidden_size: int | None = None
     projector_hidden_size: int = 20480
     img_context_token_id: int = 131072
+    video_context_token_id: int = 131081
+    video_pruning_rate: float = 0.7
     eos_token_id: int | list[int] | None = 12
 
     # Not read by the model here. vLLM and scripts for the published model look for them.
     use_thumbnail: bool = True
     norm_mean: Sequence[float] = tuple(OPENAI_CLIP_MEAN)
     norm_std: Sequence[float] = tuple(OPENAI_CLIP_STD)
-    video_context_token_id: int = 131081
-    video_pruning_rate: float = 0.7
     img_context_token: str = "<image>"
     video_context_token: str = "<video>"
     img_start_token: str = "<img>"
@@ -72,6 +77,7 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
 
     def _check(self) -> None:
         tokens_per_tile(self.force_image_size, self.patch_size, self.downsample_ratio)
+        check_pruning_rate(self.video_pruning_rate)
         tower = {"vit_hidden_size": self.vision_config.sizes.hidden_size, "patch_size": self.vision_config.patch_size}
         for name, size in tower.items():
             if getattr(self, name) != size:

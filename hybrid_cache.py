@@ -1,6 +1,7 @@
 """What the hybrid stack remembers between calls: recurrent states, keys and values."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,14 @@ from transformers import Cache, PreTrainedConfig
 from .padding import Span
 
 MIN_SPARE_POSITIONS = 512
+RECURRENT = ("history", "state")
+
+
+class Bookmark(NamedTuple):
+    """What it takes to put one row back. Keys and values need no copy: later ones only follow them."""
+
+    live_length: int
+    tensors: list[Tensor]
 
 
 class LayerCache:
@@ -54,6 +63,8 @@ class LayerCache:
 class NemotronHCache(Cache):
     """The cache of `forward` and `generate`. Masked positions are counted, but not stored."""
 
+    _is_user_defined = False  # transformers' mark on a cache that was passed to `generate`
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(layers=[])
         self.layers: list[LayerCache] = [LayerCache() for _ in config.get_text_config().hybrid_override_pattern]  # type: ignore[assignment]
@@ -64,6 +75,8 @@ class NemotronHCache(Cache):
         self.live_lengths: list[int] = []
         # The stack's output (batch, 1, size) at each row's last live position, for a later call that adds none.
         self.last_output: Tensor | None = None
+        # For a row that `generate` ended early, the padding token that it wrote at the next position; otherwise -1.
+        self.next_padding: Tensor | None = None
         for layer in self.layers:
             layer.tensors = {}
 
@@ -71,8 +84,8 @@ class NemotronHCache(Cache):
         """Each row's live length, for a call that continues a batch of this size."""
         if self.live_lengths and len(self.live_lengths) != batch:
             raise ValueError(
-                f"The cache holds {len(self.live_lengths)} rows, but the input has {batch}. For beams or several "
-                "return sequences, call cache.batch_repeat_interleave(n) first."
+                f"The cache holds {len(self.live_lengths)} rows, but the input has {batch}. Choose its rows with "
+                "cache.batch_select_indices or cache.batch_repeat_interleave."
             )
         return self.live_lengths or [0] * batch
 
@@ -80,7 +93,21 @@ class NemotronHCache(Cache):
         """Record a call that gave `output` (batch, length, size), with `lengths[i]` live positions in row i."""
         self.positions_seen += output.shape[1]
         self.live_lengths = [start + length for start, length in zip(self.starts(len(output)), lengths, strict=True)]
-        self.last_output = output[:, -1:].clone()
+        self.last_output, self.next_padding = output[:, -1:].clone(), None
+
+    def bookmark(self, row: int) -> Bookmark:
+        return Bookmark(self.live_lengths[row], [tensor[row].clone() for tensor in self._overwritten()])
+
+    def rewind(self, row: int, bookmark: Bookmark) -> None:
+        """The positions that the row has seen since the bookmark become masked ones."""
+        self.live_lengths[row] = bookmark.live_length
+        for tensor, saved in zip(self._overwritten(), bookmark.tensors, strict=True):
+            tensor[row] = saved
+
+    def _overwritten(self) -> list[Tensor]:
+        """The tensors whose earlier values a call destroys."""
+        states = [layer.tensors.get(name) for layer in self.layers for name in RECURRENT]
+        return [tensor for tensor in (*states, self.last_output) if tensor is not None]
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The caller's positions, masked ones included: `generate` slices its input by this."""
@@ -95,6 +122,8 @@ class NemotronHCache(Cache):
         indices = torch.as_tensor(indices)
         self.live_lengths = torch.tensor(self.live_lengths)[indices.cpu()].tolist()
         self.last_output = self.last_output[indices.to(self.last_output.device)]
+        if self.next_padding is not None:
+            self.next_padding = self.next_padding[indices.to(self.next_padding.device)]
         for layer in self.layers:
             layer.select_rows(indices)
 

@@ -1,8 +1,9 @@
-"""Nemotron Nano 2 VL: tiles -> tower -> pixel shuffle -> projector -> the language model's `<image>` positions."""
+"""Nemotron Nano 2 VL: tiles -> tower -> pixel shuffle -> projector -> the language model's input."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
@@ -10,10 +11,13 @@ from transformers.activations import ACT2FN
 from .checkpoint import StrictPreTrainedModel
 from .compat import CACHE_NAME
 from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
+from .evs import check_pruning_rate
 from .generation import HybridGenerationMixin, given_cache
 from .hybrid_cache import NemotronHCache
+from .media_slots import Media, Slots, check_counts
 from .modeling_nemotron_h import NemotronHForCausalLM, RMSNorm
 from .modeling_radio import RADIOModel
+from .padding import live_positions, narrow_mask
 from .tiling import tokens_per_tile
 
 TILES_PER_CALL = 32
@@ -22,7 +26,7 @@ PUBLISHED_IMAGE_TOKEN_ID, PUBLISHED_END_OF_TURN_ID = 131072, 12
 
 class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     config: NemotronH_Nano_VL_V2_Config
-    input_modalities = ("image", "text")  # type: ignore[assignment]
+    input_modalities = ("image", "video", "text")  # type: ignore[assignment]
     _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     _supports_sdpa = _supports_flash_attn = _is_stateful = True
@@ -30,6 +34,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     def __init__(self, config: NemotronH_Nano_VL_V2_Config) -> None:
         super().__init__(config)
         self.img_context_token_id = config.img_context_token_id
+        self.video_context_token_id = config.video_context_token_id
         self.num_image_token = tokens_per_tile(config.force_image_size, config.patch_size, config.downsample_ratio)
         self.merge_size = round(1 / config.downsample_ratio)
         merged_width = config.vision_config.sizes.hidden_size * self.merge_size**2
@@ -48,6 +53,15 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     @property
     def base_model(self) -> nn.Module:
         return HeadlessView(self)
+
+    @property
+    def video_pruning_rate(self) -> float:
+        """The share of a video's tokens that is dropped, unless a call says otherwise. It is the config's."""
+        return self.config.video_pruning_rate
+
+    @video_pruning_rate.setter
+    def video_pruning_rate(self, rate: float) -> None:
+        self.config.video_pruning_rate = check_pruning_rate(rate)
 
     def get_output_embeddings(self) -> nn.Module:
         head: nn.Module = self.language_model.lm_head
@@ -81,44 +95,82 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         embeddings: Tensor = self.mlp1(merged)
         return embeddings
 
-    def _image_slots(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-        slots = input_ids == self.img_context_token_id
-        if attention_mask is None:
-            return slots
-        live = attention_mask[..., -slots.shape[1] :]
-        if live.shape != slots.shape:
-            raise ValueError(f"attention_mask is {tuple(attention_mask.shape)}, but input_ids is {tuple(slots.shape)}.")
-        return slots & live.to(slots)
-
     def _embed(
         self,
         input_ids: Tensor | None,
         attention_mask: Tensor | None,
         inputs_embeds: Tensor | None,
-        pixel_values: Tensor | None,
-        num_patches: Tensor | None,
-    ) -> Tensor:
-        """Text embeddings, with the tiles' embeddings in the live `<image>` positions, row after row."""
-        tiles = 0 if pixel_values is None else len(pixel_values)
-        if num_patches is not None and (counted := int(torch.as_tensor(num_patches).sum())) != tiles:
-            raise ValueError(f"num_patches adds up to {counted} tiles, but pixel_values has {tiles}.")
-        if inputs_embeds is not None and not tiles:
-            return inputs_embeds
-        if input_ids is None:
-            raise ValueError("Pass input_ids. Only a call without pixel_values can use inputs_embeds alone.")
-        embeds: Tensor = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
-        if input_ids.shape[1] == 1 and not tiles:  # a decoding step, where the model may have chosen any token
-            return embeds
+        media: Media,
+        cache: NemotronHCache | None,
+        covered: int = 0,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The embeddings of text, tiles and frames, and which positions pruning keeps (None for all).
 
-        slots = self._image_slots(input_ids, attention_mask)
-        if (found := int(slots.sum())) != tiles * self.num_image_token:
-            raise ValueError(
-                f"input_ids has {found} image tokens, but the {tiles} tiles in pixel_values fill "
-                f"{tiles * self.num_image_token}. Pass the ids and the pixels from one call of the processor."
+        The first `covered` columns of the input are in the cache, and are left out of both.
+        """
+        check_counts("num_patches", media.num_patches, "pixel_values", media.pixel_values)
+        frames = check_counts(
+            "video_num_frames", media.video_num_frames, "pixel_values_videos", media.pixel_values_videos
+        )
+        rate = check_pruning_rate(
+            self.video_pruning_rate if media.video_pruning_rate is None else media.video_pruning_rate
+        )
+        if inputs_embeds is not None and not media.has_pixels:
+            return inputs_embeds[:, covered:], None
+        if input_ids is None:
+            raise ValueError("Pass input_ids. Only a call without pixels can use inputs_embeds alone.")
+        embeds = (
+            self.get_input_embeddings()(input_ids[:, covered:]) if inputs_embeds is None else inputs_embeds[:, covered:]
+        )
+        if embeds.shape[1] <= 1 and not media.has_pixels:  # a decoding step, where the model may have chosen any token
+            return embeds, None
+
+        (batch, length), past = input_ids.shape, 0 if cache is None else cache.get_seq_length() - covered
+        live = live_positions(attention_mask, batch, past, length)
+        live = torch.ones_like(input_ids, dtype=torch.bool) if live is None else live.to(input_ids.device)
+        images, videos = (
+            Slots(kind, live & (input_ids == token), covered, pixels, self.num_image_token)
+            for kind, token, pixels in (
+                ("image", self.img_context_token_id, media.pixel_values),
+                ("video", self.video_context_token_id, media.pixel_values_videos),
             )
-        if pixel_values is None or not tiles:
-            return embeds
-        return embeds.masked_scatter(slots[..., None].to(embeds.device), self.extract_feature(pixel_values).to(embeds))
+        )
+        self._check_context(live[:, covered:].sum(dim=1) - (videos.new.sum(dim=1) * rate).ceil(), cache)
+
+        if len(images.wanted):
+            features = images.embed_images(self.extract_feature)
+            embeds = embeds.masked_scatter(images.new[..., None].to(embeds.device), features.to(embeds))
+        if not len(videos.wanted):
+            return embeds, None
+        features, kept = videos.embed_videos(
+            self.extract_feature, frames or videos.frames_per_row(input_ids, rate), rate
+        )
+        embeds = embeds.masked_scatter(videos.new[..., None].to(embeds.device), features.to(embeds))
+        return embeds, (~videos.new).masked_scatter(videos.new, kept.to(videos.new.device)) if rate else None
+
+    def _check_context(self, new_positions: Tensor, cache: NemotronHCache | None) -> None:
+        cached = 0 if cache is None else torch.tensor(cache.starts(len(new_positions)))
+        longest, limit = int((new_positions.cpu() + cached).max()), self.config.llm_config.max_position_embeddings
+        if longest > limit:
+            raise ValueError(
+                f"The input has {longest:,} positions after pruning, and the model's context is {limit:,}. Shorten "
+                "it, raise video_pruning_rate, or raise config.llm_config.max_position_embeddings."
+            )
+
+    def _stack_inputs(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        inputs_embeds: Tensor | None,
+        media: Media,
+        cache: NemotronHCache | None,
+    ) -> dict[str, Any]:
+        """The language model's inputs, in which a pruned position is a masked one. Training prunes only if asked."""
+        if self.training and media.video_pruning_rate is None:
+            media = media._replace(video_pruning_rate=0.0)
+        embeds, kept = self._embed(input_ids, attention_mask, inputs_embeds, media, cache)
+        mask = narrow_mask(attention_mask, kept, 0 if cache is None else cache.get_seq_length())
+        return {"inputs_embeds": embeds, "attention_mask": mask, "cache": cache}
 
     def forward(
         self,
@@ -126,6 +178,9 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         attention_mask: Tensor | None = None,
         pixel_values: Tensor | None = None,
         num_patches: Tensor | None = None,
+        pixel_values_videos: Tensor | None = None,
+        video_num_frames: Tensor | None = None,
+        video_pruning_rate: float | None = None,
         position_ids: Tensor | None = None,
         past_key_values: NemotronHCache | None = None,
         inputs_embeds: Tensor | None = None,
@@ -139,15 +194,14 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     ) -> Any:
         """Run the processor's output, or new positions after a cache; returns a `CausalLMOutputWithPast`.
 
-        `attention_mask` covers the cached and the new positions, and may have zeros anywhere. A masked position
-        repeats the output of the last live one before it, so `logits[:, -1]` continues each row.
+        `attention_mask` covers the cached and the new positions, and may have zeros anywhere. A masked or pruned
+        position repeats the output of the last live one before it, so `logits[:, -1]` continues each row.
         """
         config = self.config
+        media = Media(pixel_values, num_patches, pixel_values_videos, video_num_frames, video_pruning_rate)
         return self.language_model(
-            inputs_embeds=self._embed(input_ids, attention_mask, inputs_embeds, pixel_values, num_patches),
-            attention_mask=attention_mask,
+            **self._stack_inputs(input_ids, attention_mask, inputs_embeds, media, given_cache(past_key_values, cache)),
             position_ids=position_ids,
-            cache=given_cache(past_key_values, cache),
             labels=labels,
             use_cache=use_cache,
             output_attentions=config.output_attentions if output_attentions is None else output_attentions,
@@ -160,19 +214,15 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, for the processor's output. Returns the caller's ids followed by the new tokens.
 
-        The images are embedded once, here, so beams and return sequences share one run of the tower.
+        Images and videos are embedded once, here, so beams and return sequences share one run of the tower.
         """
         options = _name_arguments(args, kwargs)
-        if options.pop("pixel_values_videos", None) is not None:
-            raise NotImplementedError("Video is not supported. Pass the frames as images.")
-        pixel_values, num_patches, inputs_embeds = (
-            options.pop(name, None) for name in ("pixel_values", "num_patches", "inputs_embeds")
-        )
+        media = Media(*(options.pop(name, None) for name in Media._fields))
+        inputs_embeds = options.pop("inputs_embeds", None)
         input_ids, mask = options.get("input_ids"), options.get("attention_mask")
         if input_ids is None:
             options.pop("input_ids", None)
-            embeds = self._embed(None, mask, inputs_embeds, pixel_values, num_patches)
-            return super().generate(inputs_embeds=embeds, **options)
+            return super().generate(inputs_embeds=self._embed(None, mask, inputs_embeds, media, None)[0], **options)
 
         cache = given_cache(options.get("past_key_values"), options.get("cache"))
         end, cached = (input_ids if mask is None else mask).shape[-1], 0 if cache is None else cache.get_seq_length()
@@ -181,33 +231,35 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
                 f"The cache holds {cached} positions, and the input only {end}. Pass the whole sequence so far, with "
                 "at least one new token."
             )
-        if cached and inputs_embeds is None:
-            features = 0 if pixel_values is None else len(pixel_values) * self.num_image_token
-            if self._image_slots(input_ids, mask).sum() != features:  # the pixels are for the new positions only
-                input_ids = input_ids[:, cached - end :]
         if (device := self.language_model.device).type != "meta":
             input_ids = input_ids.to(device)
-        embeds = self._embed(input_ids, mask, inputs_embeds, pixel_values, num_patches)
-        return super().generate(prompt_embeds=embeds, prompt_end=end, **options)
+        covered = cached if input_ids.shape[1] == end else 0
+        embeds, kept = self._embed(input_ids, mask, inputs_embeds, media, cache, covered)
+        return super().generate(prompt_embeds=embeds, prompt_kept=kept, prompt_end=end, **options)
 
     def prepare_inputs_for_generation(
         self,
         input_ids: torch.LongTensor,
         inputs_embeds: Tensor | None = None,
         prompt_embeds: Tensor | None = None,
+        prompt_kept: Tensor | None = None,
         prompt_end: int = 0,
         **kwargs: Any,
     ) -> dict[str, Any]:
         """Feed the prompt's positions as their embeddings, whether they come at once, in chunks or at every step."""
         inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds, **kwargs)
-        cache = inputs.get(CACHE_NAME)
-        remaining = prompt_end - (0 if cache is None else cache.get_seq_length())
-        if prompt_embeds is not None and remaining > 0:
-            ids = inputs.pop("input_ids")
-            inputs["inputs_embeds"] = embeds = prompt_embeds[:, -remaining:][:, : ids.shape[1]]
-            if ids.shape[1] > remaining:
-                generated = self.get_input_embeddings()(ids[:, remaining:])
-                inputs["inputs_embeds"] = torch.cat([embeds, generated.to(embeds)], dim=1)
+        past = 0 if (cache := inputs.get(CACHE_NAME)) is None else cache.get_seq_length()
+        remaining = prompt_end - past
+        if prompt_embeds is None or remaining <= 0:
+            return inputs
+        ids = inputs.pop("input_ids")
+        inputs["inputs_embeds"] = embeds = prompt_embeds[:, -remaining:][:, : ids.shape[1]]
+        if generated := ids.shape[1] - embeds.shape[1]:
+            more = self.get_input_embeddings()(ids[:, remaining:])
+            inputs["inputs_embeds"] = torch.cat([embeds, more.to(embeds)], dim=1)
+        if prompt_kept is not None:
+            kept = F.pad(prompt_kept[:, -remaining:][:, : ids.shape[1]], (0, generated), value=True)
+            inputs["attention_mask"] = narrow_mask(inputs.get("attention_mask"), kept, past)
         return inputs
 
     def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
@@ -235,7 +287,7 @@ class HeadlessView(nn.Module):
 
     def __init__(self, model: NemotronH_Nano_VL_V2) -> None:
         super().__init__()
-        self.config, self._embed, self.training = model.config, model._embed, model.training
+        self.config, self._stack_inputs, self.training = model.config, model._stack_inputs, model.training
         self.vision_model, self.mlp1, self.backbone = model.vision_model, model.mlp1, model.language_model.backbone
 
     def forward(
@@ -243,12 +295,12 @@ class HeadlessView(nn.Module):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         pixel_values: Tensor | None = None,
-        num_patches: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        **stack_options: Any,
+        **options: Any,
     ) -> Any:
-        embeds = self._embed(input_ids, attention_mask, inputs_embeds, pixel_values, num_patches)
-        return self.backbone(inputs_embeds=embeds, attention_mask=attention_mask, **stack_options)
+        media = Media(pixel_values, *(options.pop(name, None) for name in Media._fields[1:]))
+        cache = given_cache(options.pop("past_key_values", None), options.pop("cache", None))
+        return self.backbone(**self._stack_inputs(input_ids, attention_mask, inputs_embeds, media, cache), **options)
 
 
 def _name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -22,6 +23,14 @@ def live_positions(attention_mask: Tensor | None, batch: int, past: int, length:
         )
     live = attention_mask[:, past:].bool()
     return None if live.all() else live
+
+
+def narrow_mask(attention_mask: Tensor | None, live: Tensor | None, past: int) -> Tensor | None:
+    """The mask, with zeros also where `live`, which covers the positions after `past`, has them."""
+    if live is None:
+        return attention_mask
+    live = F.pad(live, (past, 0), value=True)
+    return live if attention_mask is None else attention_mask * live.to(attention_mask.device)
 
 
 class Compaction:

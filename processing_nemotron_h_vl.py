@@ -1,21 +1,34 @@
-"""Text and images -> the model's inputs."""
+"""Text, images and videos -> the model's inputs."""
 
-import inspect
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.processing_utils import TextKwargs
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from .image_io import Picture
 from .image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor, each_image
+from .media_limits import LIMIT_NAMES, Limits
+from .messages import is_batch, read_chat
+from .typed_text import ControlTokens, delimit_answers, tokenize
+from .video_processing import Sampling, Video, each_video, is_video, pair_with_metadata, tile_videos
 
 IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN = "<image>", "<img>", "</img>", "<video>"
+MEDIA_TOKENS = (IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN)
+MAX_CHARACTERS_PER_TOKEN = 100  # more than any real text averages
+SHORTEN = "use less text, a lower max_num_tiles or fewer frames"
 
-IMAGE_OPTIONS = {"max_num_tiles"}
-TEXT_OPTIONS = set(TextKwargs.__annotations__) - {"return_mm_token_type_ids", "return_text_replacement_offsets"}
-OPTION_GROUPS = ("text_kwargs", "images_kwargs", "common_kwargs")
+MEDIA_OPTIONS = {*LIMIT_NAMES, "fps", "num_frames", "video_metadata"}
+TEXT_OPTIONS = set(TextKwargs.__annotations__) - {
+    *("return_mm_token_type_ids", "return_text_replacement_offsets", "sanitize_control_tokens"),
+    *("is_split_into_words", "return_overflowing_tokens"),
+}
+OPTION_GROUPS = ("text_kwargs", "images_kwargs", "videos_kwargs", "common_kwargs")
 LOAD_OPTIONS = {
     *ImageSettings.__annotations__,
     *("image_processor", "tokenizer", "chat_template", "config", "return_unused_kwargs"),
@@ -28,11 +41,11 @@ LOAD_OPTIONS = {
 
 
 class NemotronNanoVLV2Processor(ProcessorMixin):
-    """Expands each `<image>` of a prompt to `<img>`, one `<image>` per token of its tiles, and `</img>`."""
+    """Expands each `<image>` of a prompt to the tokens of its tiles, and each `<video>` to those of its frames."""
 
     image_processor: NemotronNanoVLV2ImageProcessor
     _auto_class = "AutoProcessor"  # makes save_pretrained copy this code
-    image_token = IMAGE_TOKEN
+    image_token, video_token = IMAGE_TOKEN, VIDEO_TOKEN
 
     def __init__(
         self,
@@ -44,13 +57,16 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         if tokenizer.pad_token is None:  # as in the published tokenizer
             tokenizer.pad_token = tokenizer.unk_token or tokenizer.eos_token
-        self.image_token_id = tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
-        if tokenizer.encode(IMAGE_TOKEN, add_special_tokens=False) != [self.image_token_id]:
-            raise ValueError(f"The tokenizer has no {IMAGE_TOKEN} token. Use the tokenizer files of the checkpoint.")
+        self.image_token_id, self.video_token_id = map(self._token_id, (IMAGE_TOKEN, VIDEO_TOKEN))
+
+    def _token_id(self, token: str) -> int:
+        if len(ids := self.tokenizer.encode(token, add_special_tokens=False)) != 1:
+            raise ValueError(f"The tokenizer has no {token} token. Use the tokenizer files of the checkpoint.")
+        return int(ids[0])
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """Takes `max_num_tiles`. A checkpoint that this class did not save gets this project's chat template."""
+        """Takes the limits. A checkpoint that this class did not save gets this project's chat template."""
         if "_from_pipeline" not in kwargs:  # a pipeline passes on every option of the model
             _refuse_unknown((name for name in kwargs if not name.startswith("_")), LOAD_OPTIONS)
         settings = {name: kwargs.pop(name) for name in ImageSettings.__annotations__ if name in kwargs}
@@ -66,14 +82,15 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
             self.tokenizer.padding_side = "left"  # either side is right, but generate warns about the other
         return loaded
 
-    @property
-    def max_num_tiles(self) -> int:
-        """The most tiles for one image, thumbnail aside, unless a call says otherwise."""
-        return self.image_processor.max_num_tiles
+    # The limits are attributes of this object too, but the image processor holds and saves them.
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.image_processor, name) if name in LIMIT_NAMES else self.__getattribute__(name)
 
-    @max_num_tiles.setter
-    def max_num_tiles(self, limit: int) -> None:
-        self.image_processor.max_num_tiles = limit
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in LIMIT_NAMES:
+            setattr(self.image_processor, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def count_image_tokens(self, width: int, height: int, max_num_tiles: int | None = None) -> int:
         """The `<image>` tokens that an image of this size becomes. `<img>` and `</img>` are two more positions."""
@@ -86,68 +103,167 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
     def __call__(
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
     ) -> BatchFeature:
-        """Returns `input_ids` and `attention_mask` and, with images, `pixel_values` and `num_patches`.
+        """Returns `input_ids` and `attention_mask`; with images, `pixel_values` and `num_patches`; and with videos,
+        `pixel_values_videos` and `video_num_frames`.
 
-        `images` is a list for each prompt, or one flat list in the order of the placeholders. The options are
-        `max_num_tiles` and the tokenizer's.
+        `images` and `videos` each have a list for each prompt, or are one flat list in the order of the placeholders.
+        The options are the limits, `fps`, `num_frames`, `video_metadata` and the tokenizer's.
         """
-        options = self._flatten_options(kwargs)
-        limit, return_tensors = options.pop("max_num_tiles", None), options.pop("return_tensors", None)
-        prompts = [text] if isinstance(text, str) else list(text or ())
-        if videos is not None or audio is not None or any(VIDEO_TOKEN in prompt for prompt in prompts):
-            raise NotImplementedError("Only text and images are supported, not video or audio.")
-        if not prompts:
-            return self.image_processor.preprocess(images, limit, return_tensors)
+        if audio is not None:
+            raise ValueError("The model takes text, images and video, but no audio.")
+        return self._process([text] if isinstance(text, str) else list(text or ()), images, videos, kwargs)
 
-        _check_placeholders(prompts, images)
-        pixels = self.image_processor.preprocess(images, limit) if any(True for _ in each_image(images)) else {}
-        counts = (tiles * self.image_processor.num_image_token for tiles in pixels.get("num_patches", ()))
-        prompts = [re.sub(IMAGE_TOKEN, lambda _: _image_text(next(counts)), prompt) for prompt in prompts]
-        options.setdefault("padding", return_tensors is not None)
-        return BatchFeature({**self._tokenize(prompts, options), **pixels}, tensor_type=return_tensors)
+    def _process(
+        self,
+        prompts: list[str],
+        images: Any,
+        videos: Any,
+        given_options: dict[str, Any],
+        assistant_masks: bool = False,
+        decoded: dict[Any, Tensor] | None = None,
+    ) -> BatchFeature:
+        """Everything is counted and checked against the limits before anything is decoded."""
+        options = _flatten_options(given_options)
+        limits, sampling = self._take_media_options(options)
+        metadata, return_tensors = options.pop("video_metadata", None), options.pop("return_tensors", None)
+        if prompts:
+            _check_placeholders(prompts, IMAGE_TOKEN, images, each_image, lambda _: False)
+            _check_placeholders(prompts, VIDEO_TOKEN, videos, each_video, is_video)
+        pictures = [Picture(image, limits) for image in each_image(images)]
+        clips = [Video(*pair, sampling, limits) for pair in pair_with_metadata(list(each_video(videos)), metadata)]
+        if not (prompts or pictures or clips):
+            raise ValueError("There is no text, image or video to process.")
+        self._check_size(prompts, pictures, clips, limits, bool(options.get("truncation")))
 
-    def _tokenize(self, prompts: list[str], options: dict[str, Any]) -> dict[str, Any]:
+        output = self.image_processor.tile_pictures(pictures, limits) if pictures else {}
+        if prompts:
+            prompts = self._expand(prompts, output.get("num_patches", []), clips)
+            options.setdefault("padding", return_tensors is not None)
+            output = self._tokenize(prompts, options, assistant_masks, limits) | output
+        if clips:
+            output["pixel_values_videos"] = tile_videos(clips, self.image_processor, decoded)
+            output["video_num_frames"] = [len(clip) for clip in clips]
+        return BatchFeature(output, tensor_type=return_tensors)
+
+    def _take_media_options(self, options: dict[str, Any]) -> tuple[Limits, Sampling]:
+        limits = self.image_processor.limits(**{name: options.pop(name, None) for name in LIMIT_NAMES})
+        return limits, Sampling(limits, options.pop("fps", None), options.pop("num_frames", None))
+
+    def _check_size(
+        self, prompts: list[str], pictures: list[Picture], clips: list[Video], limits: Limits, is_truncated: bool
+    ) -> None:
+        tiles = [self.image_processor.fewest_tiles(picture, limits) for picture in pictures]
+        frames = [len(clip) for clip in clips]
+        total = sum(tiles) + sum(frames)
+        limits.enforce("max_total_tiles", total, f"The call has {total:,} tiles and frames", "split the batch")
+        tiles_left, frames_left = iter(tiles), iter(frames)
+        for row, prompt in enumerate(prompts):
+            own = sum(islice(tiles_left, prompt.count(IMAGE_TOKEN))) + sum(
+                islice(frames_left, prompt.count(VIDEO_TOKEN))
+            )
+            tokens = own * self.image_processor.num_image_token
+            tokens += 0 if is_truncated else len(prompt) // MAX_CHARACTERS_PER_TOKEN
+            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has at least {tokens:,} tokens", SHORTEN)
+
+    def _expand(self, prompts: list[str], tiles: Sequence[int], clips: Sequence[Video]) -> list[str]:
+        per_tile = self.image_processor.num_image_token
+        texts = {
+            IMAGE_TOKEN: (IMAGE_START + IMAGE_TOKEN * count * per_tile + IMAGE_END for count in tiles),
+            VIDEO_TOKEN: (clip.text(IMAGE_START + VIDEO_TOKEN * per_tile + IMAGE_END) for clip in clips),
+        }
+        return [re.sub("|".join(texts), lambda token: next(texts[token[0]]), prompt) for prompt in prompts]
+
+    def _tokenize(
+        self, prompts: list[str], options: dict[str, Any], assistant_masks: bool, limits: Limits
+    ) -> dict[str, Any]:
         tokenizer = self.tokenizer
         if "add_special_tokens" not in options and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:
             prompts = [prompt.removeprefix(tokenizer.bos_token) for prompt in prompts]  # or there would be two
-        encoded = tokenizer(prompts, **options)
-        for row, (prompt, ids) in enumerate(zip(prompts, encoded["input_ids"], strict=False)):
-            if (kept := ids.count(self.image_token_id)) != (needed := prompt.count(IMAGE_TOKEN)):
-                raise ValueError(
-                    f"Truncation leaves {kept} of the {needed} image tokens of prompt {row}. Raise max_length, or "
-                    "lower max_num_tiles."
-                )
-        return dict(encoded)
-
-    def _flatten_options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Options come flat, or in groups such as `images_kwargs={...}`."""
-        options = {name: value for name, value in given.items() if name not in OPTION_GROUPS}
-        for group in OPTION_GROUPS:
-            options = _merge(options, given.get(group) or {})
-        _refuse_unknown(options, IMAGE_OPTIONS | TEXT_OPTIONS)
-        self.image_processor.tile_limit(options.get("max_num_tiles"))
-        return options
+        encoded = tokenize(tokenizer, prompts, assistant_masks, **options)
+        for row, (prompt, ids) in enumerate(zip(prompts, encoded["input_ids"], strict=True)):
+            for kind, token, token_id in (
+                ("image", IMAGE_TOKEN, self.image_token_id),
+                ("video", VIDEO_TOKEN, self.video_token_id),
+            ):
+                if (kept := ids.count(token_id)) != (needed := prompt.count(token)):
+                    raise ValueError(
+                        f"Truncation leaves {kept} of the {needed} {kind} tokens of prompt {row}. Raise max_length, "
+                        f"or {SHORTEN}."
+                    )
+            tokens = sum(encoded["attention_mask"][row]) if "attention_mask" in encoded else len(ids)
+            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has {tokens:,} tokens", SHORTEN)
+        return encoded
 
     def apply_chat_template(  # type: ignore[override]
-        self, conversation: Any, chat_template: str | None = None, **kwargs: Any
+        self,
+        conversation: Any,
+        chat_template: str | None = None,
+        tools: Any = None,
+        documents: Any = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool | str = False,
+        return_assistant_tokens_mask: bool = False,
+        tokenize: bool = False,
+        return_dict: bool = False,
+        processor_kwargs: dict[str, Any] | None = None,
+        sanitize_control_tokens: bool | None = None,
+        _decoded: dict[Any, Tensor] | None = None,
+        **kwargs: Any,
     ) -> Any:
-        """transformers' method. The options of `__call__` may be given directly or in `processor_kwargs`."""
-        if kwargs.get("return_assistant_tokens_mask"):
-            raise NotImplementedError("return_assistant_tokens_mask is not supported.")
-        direct = {name: kwargs.pop(name) for name in _options_of_call_only() if name in kwargs}
-        options = self._flatten_options(_merge(direct, kwargs.pop("processor_kwargs", None) or {}))
-        template_words = re.findall(r"\w+", str(chat_template or self.chat_template))
-        if unknown := set(kwargs) - _options_of_template_method() - set(template_words):
-            _refuse_unknown(unknown, _options_of_template_method() | _options_of_call_only())
-        return super().apply_chat_template(conversation, chat_template, processor_kwargs=options, **kwargs)
+        """As in transformers, but with `tokenize=True` a typed control token stays text.
 
+        `sanitize_control_tokens=False` makes it a control token. The options of `__call__` may be given directly or in
+        `processor_kwargs`. Any other keyword is a variable of the template.
+        """
+        template = self._choose_template(chat_template)
+        direct = {name: kwargs.pop(name) for name in (*MEDIA_OPTIONS, *TEXT_OPTIONS, *OPTION_GROUPS) if name in kwargs}
+        options = _flatten_options(_merge(direct, processor_kwargs or {}))
+        self._take_media_options(dict(options))
+        if unknown := {*kwargs, *(["documents"] if documents else [])} - set(re.findall(r"\w+", template)):
+            _refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
+        if continue_final_message and (add_generation_prompt or return_assistant_tokens_mask):
+            raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")
+        if sanitize_control_tokens and not tokenize:
+            raise ValueError("sanitize_control_tokens needs tokenize=True: a string cannot show what was typed.")
+        if return_assistant_tokens_mask and not (tokenize and return_dict and "endgeneration" in template):
+            raise ValueError(
+                "return_assistant_tokens_mask needs tokenize=True, return_dict=True and a template with "
+                "{% generation %} blocks."
+            )
 
-def _options_of_template_method() -> set[str]:
-    return set(inspect.signature(ProcessorMixin.apply_chat_template).parameters) - {"self", "kwargs"}
+        batched = is_batch(conversation)
+        chats = [read_chat(each, MEDIA_OPTIONS) for each in (conversation if batched else [conversation])]
+        protects = tokenize and sanitize_control_tokens is not False
+        controls = ControlTokens(self.tokenizer, MEDIA_TOKENS)
+        mark: Callable[[str], str] = controls.mark if protects else str
+        named_tokens = {name: mark(token) for name, token in self.tokenizer.special_tokens_map.items()}
+        rendered: Any = render_jinja_template(
+            [chat.messages for chat in chats],
+            tools,
+            documents,
+            mark(template),
+            return_assistant_tokens_mask,
+            continue_final_message,
+            add_generation_prompt,
+            **named_tokens | kwargs,
+        )
+        prompts, answers = rendered
+        if not tokenize:
+            return prompts if batched else prompts[0]
 
+        if return_assistant_tokens_mask:
+            prompts = list(map(delimit_answers, prompts, answers))
+        if protects:
+            prompts = list(map(controls.mark_typed, prompts))
+        images, videos = [chat.images for chat in chats], [chat.videos for chat in chats]
+        output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _decoded)
+        return output if return_dict else output["input_ids"]
 
-def _options_of_call_only() -> set[str]:
-    return (IMAGE_OPTIONS | TEXT_OPTIONS | set(OPTION_GROUPS)) - _options_of_template_method()
+    def _choose_template(self, name_or_text: str | None) -> str:
+        templates = self.chat_template if isinstance(self.chat_template, dict) else {"default": self.chat_template}
+        if not (template := templates.get(name_or_text or "default", name_or_text)):
+            raise ValueError("This processor has no default chat template. Pass chat_template=.")
+        return str(template)
 
 
 def _packaged_template() -> str | None:
@@ -156,22 +272,30 @@ def _packaged_template() -> str | None:
     return path.read_text(encoding="utf-8") if path.exists() else None
 
 
-def _image_text(tokens: int) -> str:
-    return IMAGE_START + IMAGE_TOKEN * tokens + IMAGE_END
-
-
-def _check_placeholders(prompts: list[str], images: Any) -> None:
-    placeholders = [prompt.count(IMAGE_TOKEN) for prompt in prompts]
-    by_row = isinstance(images, list | tuple) and any(isinstance(row, list | tuple | None) for row in images)
-    if by_row and len(images) != len(prompts):
-        raise ValueError(f"There are {len(prompts)} prompts but {len(images)} lists of images. Give one list each.")
-    if by_row:
-        checks = [(f"Prompt {row}", count, images[row]) for row, count in enumerate(placeholders)]
+def _check_placeholders(
+    prompts: list[str], token: str, media: Any, each: Callable[[Any], Iterable[Any]], is_one: Callable[[Any], bool]
+) -> None:
+    """`each` walks over the images or videos in `media`, and `is_one` tells whether a list is a single one."""
+    kind, placeholders = token.strip("<>"), [prompt.count(token) for prompt in prompts]
+    rows = media if isinstance(media, list | tuple) else ()
+    if any(isinstance(row, list | tuple | None) and not is_one(row) for row in rows):
+        if len(rows) != len(prompts):
+            raise ValueError(f"There are {len(prompts)} prompts but {len(rows)} lists of {kind}s. Give one list each.")
+        checks = [(f"Prompt {row}", count, rows[row]) for row, count in enumerate(placeholders)]
     else:
-        checks = [("The text", sum(placeholders), images)]
+        checks = [("The text", sum(placeholders), media)]
     for subject, wanted, given in checks:
-        if (count := sum(1 for _ in each_image(given))) != wanted:
-            raise ValueError(f"{subject} has {wanted} {IMAGE_TOKEN} placeholder(s) but {count} image(s).")
+        if (count := sum(1 for _ in each(given))) != wanted:
+            raise ValueError(f"{subject} has {wanted} {token} placeholder(s) but {count} {kind}(s).")
+
+
+def _flatten_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Options come flat, or in groups such as `images_kwargs={...}`."""
+    options = {name: value for name, value in given.items() if name not in OPTION_GROUPS}
+    for group in OPTION_GROUPS:
+        options = _merge(options, given.get(group) or {})
+    _refuse_unknown(options, MEDIA_OPTIONS | TEXT_OPTIONS)
+    return options
 
 
 def _merge(options: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class NoVideoProcessor(BaseVideoProcessor):
     """`pipeline` looks for a video processor, and unless one is registered it runs the checkpoint's code to find it."""
 
     def __init__(self, **settings: Any) -> None:
-        raise NotImplementedError("nemotron-h-vl has no video processor.")
+        raise NotImplementedError("nemotron-h-vl has no separate video processor. Use AutoProcessor.")
 
 
 def register() -> None:

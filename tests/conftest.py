@@ -1,4 +1,8 @@
+import http.server
 import os
+import threading
+import time
+from contextlib import suppress
 
 import checkpoints
 import pytest
@@ -33,3 +37,32 @@ def model():
 @pytest.fixture
 def processor(published):
     return AutoProcessor.from_pretrained(published)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves `tmp_path` on loopback, and at /endless, /slow and /silent behaves as they say. Notes each request."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def __init__(self, *args):
+            super().__init__(*args, directory=tmp_path)
+
+        def do_GET(self):
+            httpd.requests.append(self.path)
+            if self.path == "/silent":
+                time.sleep(1)
+            elif self.path in ("/endless", "/slow"):
+                self.send_response(200)
+                self.end_headers()
+                with suppress(OSError):
+                    while True:
+                        self.wfile.write(bytes(1000))
+                        time.sleep(0.02 if self.path == "/slow" else 0)
+            else:
+                super().do_GET()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.requests, httpd.url = [], f"http://127.0.0.1:{httpd.server_port}"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield httpd
+        httpd.shutdown()

@@ -1,5 +1,7 @@
 """Inputs and helpers that several test files use."""
 
+import base64
+import io
 import os
 import subprocess
 import sys
@@ -74,3 +76,39 @@ def put_in_hub_cache(files, cwd, repo_id):
     (repo / "snapshots" / commit).mkdir(parents=True)
     for file in files:
         (repo / "snapshots" / commit / file.name).symlink_to(file)
+
+
+def clip(seed, width, height, count):
+    """Each frame blends a new picture into the last, more strongly towards the right: the recorded videos."""
+    frames, ramp = [np.array(picture(seed, width, height))], np.linspace(0.1, 0.9, width)[None, :, None]
+    for index in range(1, count):
+        new = np.array(picture(seed + 1000 * index, width, height))
+        frames.append((frames[-1] * (1 - ramp) + new * ramp).astype(np.uint8))
+    return np.stack(frames)
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(content, kind="image/png"):
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def says(role, *parts, **more):
+    """A message. A string among the parts is text."""
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return {"role": role, "content": content, **more}
+
+
+def chat_inputs(processor, messages, **options):
+    options = {"add_generation_prompt": True, "return_tensors": "pt"} | options
+    return processor.apply_chat_template(messages, tokenize=True, return_dict=True, **options)
+
+
+def count_calls(module, measure=len):
+    """A list that gains `measure` of the first argument at each call of the module."""
+    seen = []
+    module.register_forward_pre_hook(lambda _, args: seen.append(measure(args[0])))
+    return seen

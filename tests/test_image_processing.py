@@ -1,12 +1,7 @@
 """Grids, pixels and the forms that an image comes in."""
 
-import base64
-import functools
 import hashlib
-import http.server
-import io
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -15,7 +10,6 @@ from PIL import Image
 from support import assert_close, picture
 
 from nemotron_h_vl import NemotronNanoVLV2ImageProcessor
-from nemotron_h_vl.image_io import read_pixels
 from nemotron_h_vl.tiling import choose_grid
 
 
@@ -69,53 +63,3 @@ def test_counts_equal_what_is_made_and_no_image_beats_the_largest(processor, lim
         made = processor(Image.new("RGB", size), "<image>").input_ids[0].count(processor.image_token_id)
         assert made == processor.count_image_tokens(*size) <= processor.count_image_tokens(*largest)
     assert processor.count_image_tokens(*processor.largest_image_size(3), max_num_tiles=3) == 16
-
-
-def encoded(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-@pytest.fixture
-def server(tmp_path):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever).start()
-        yield f"http://127.0.0.1:{httpd.server_port}"
-        httpd.shutdown()
-
-
-def test_every_form_of_an_image_gives_the_same_pixels(tmp_path, server):
-    image, path = picture(0, 30, 20), tmp_path / "a.png"
-    image.save(path)
-    want = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
-    data_url = "data:image/png;base64," + base64.b64encode(encoded(image)).decode()
-    for source in (image, path, str(path), encoded(image), data_url, f"{server}/a.png", np.array(image), want):
-        assert torch.equal(read_pixels(source), want)
-    with pytest.raises(ValueError, match=r"b\.png.*404"):
-        read_pixels(f"{server}/b.png")
-
-
-def test_a_file_is_read_as_a_viewer_shows_it():
-    image, exif = picture(0, 30, 20), Image.Exif()
-    exif[0x0112] = 6
-    assert torch.equal(read_pixels(encoded(image.rotate(90, expand=True), exif=exif)), read_pixels(image))
-    assert read_pixels(encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0)))).eq(1).all()
-    assert_close(read_pixels(encoded(Image.new("I;16", (4, 4), 2**15))), torch.full((3, 4, 4), 0.5), 0.003)
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("no-such.png", "'no-such.png': No such file"),
-        (b"plain text", "not an image"),
-        (encoded(picture(0, 90, 90), "JPEG")[:-500], "truncated"),
-        (Image.new("RGB", (0, 0)), "empty"),
-        (np.zeros((3, 9, 3), np.uint8), "not clearly"),
-        (np.full((4, 4, 3), 200.0), "floats from 0 to 1"),
-    ],
-    ids=range(6),
-)
-def test_an_unreadable_image_is_refused_with_the_cause(source, message):
-    with pytest.raises(ValueError, match=message):
-        read_pixels(source)

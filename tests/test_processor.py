@@ -121,9 +121,3 @@ def test_a_published_template_is_replaced_and_a_users_own_is_kept(processor, pub
 
     AutoProcessor.from_pretrained(folder, chat_template="{{ greeting }}").save_pretrained(tmp_path / "mine")
     assert AutoProcessor.from_pretrained(tmp_path / "mine").apply_chat_template(chat(), greeting="hi") == "hi"
-
-
-@pytest.mark.parametrize("arguments", [{"text": "<video>"}, {"text": "a", "videos": [PHOTO]}])
-def test_video_is_refused(processor, arguments):
-    with pytest.raises(NotImplementedError, match="video"):
-        processor(**arguments)

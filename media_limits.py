@@ -1,0 +1,50 @@
+"""How much input the processor takes, and from where."""
+
+from dataclasses import dataclass, fields
+from math import inf
+from numbers import Real
+
+from .tiling import positive_integer
+
+
+def positive_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < inf:
+        raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is an option of `from_pretrained`, an attribute of the processor, and an option of a call."""
+
+    # An image is resized to fit the first, and a video is sampled to fit the second.
+    max_num_tiles: int = 12
+    max_frames: int = 128
+
+    # Input past these is refused.
+    max_image_pixels: int = 256_000_000  # of an image or a frame
+    max_total_tiles: int = 2048  # tiles and frames in one call, at 3 MB each
+    max_prompt_tokens: int = 131_072  # before pruning
+    max_download_bytes: int = 1_000_000_000
+    download_timeout: float = 300.0  # seconds for one file
+    allow_paths_and_urls: bool = True
+
+    def __post_init__(self) -> None:
+        for name in LIMIT_NAMES:
+            object.__setattr__(self, name, check_limit(name, getattr(self, name)))
+
+    def enforce(self, name: str, value: int, subject: str, other_way: str = "") -> None:
+        """`subject` is a sentence's start that gives the value."""
+        if value > (limit := getattr(self, name)):
+            raise ValueError(f"{subject}, and the limit is {limit:,}. Raise {name}{other_way and ', or '}{other_way}.")
+
+
+LIMIT_NAMES = tuple(field.name for field in fields(Limits))
+
+
+def check_limit(name: str, value: object) -> object:
+    if name == "allow_paths_and_urls":
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, not {value!r}.")
+        return value
+    return positive_number(name, value) if name == "download_timeout" else positive_integer(name, value)

@@ -1,0 +1,90 @@
+"""Which embedding of which tile or frame belongs in each `<image>` and `<video>` position."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .evs import select_tokens
+
+Embed = Callable[[Tensor], Tensor]  # (tiles, 3, size, size) -> (tiles, tokens per tile, hidden size)
+# Within one video, every frame is followed by the same three tokens: `</img>`, a newline and the start of "Frame".
+TOKENS_AFTER_FRAME = 3
+
+
+class Media(NamedTuple):
+    """The arguments of `forward` and `generate` that concern pixels."""
+
+    pixel_values: Tensor | None = None
+    num_patches: Tensor | None = None
+    pixel_values_videos: Tensor | None = None
+    video_num_frames: Tensor | None = None
+    video_pruning_rate: float | None = None
+
+    @property
+    def has_pixels(self) -> bool:
+        return any(pixels is not None and len(pixels) for pixels in (self.pixel_values, self.pixel_values_videos))
+
+
+class Slots:
+    """The positions (batch, length) that one kind of pixels fills, row after row.
+
+    A cache already holds the first `covered` columns. The pixels may be those of all columns, or of the new ones.
+    """
+
+    def __init__(self, kind: str, is_slot: Tensor, covered: int, pixels: Tensor | None, tokens_per_tile: int) -> None:
+        self.pixels = torch.empty(0) if pixels is None else pixels
+        self.tokens_per_tile, self.new = tokens_per_tile, is_slot[:, covered:]
+        given = len(self.pixels) * tokens_per_tile
+        self.filled = is_slot if is_slot.sum() == given else self.new
+        if self.filled.sum() != given:
+            source = "tiles in pixel_values" if kind == "image" else "frames in pixel_values_videos"
+            cached = f" ({int(self.new.sum())} of them past the cache)" if covered else ""
+            raise ValueError(
+                f"input_ids has {int(is_slot.sum())} {kind} tokens{cached}, but the {len(self.pixels)} {source} fill "
+                f"{given}. Pass the ids and the pixels from one call of the processor."
+            )
+        numbers = self.filled.flatten().cumsum(0).view_as(self.filled) - 1
+        # For each new slot, its embedding's index among those of all the pixels.
+        self.wanted = numbers[:, -self.new.shape[1] :][self.new].cpu()
+
+    def embed_images(self, embed: Embed) -> Tensor:
+        """The embeddings of the new slots. The tower sees only the tiles that they come from."""
+        tiles, rows = (self.wanted // self.tokens_per_tile).unique(return_inverse=True)
+        pixels = self.pixels if len(tiles) == len(self.pixels) else self.pixels[tiles]
+        return embed(pixels)[rows, self.wanted % self.tokens_per_tile]
+
+    def embed_videos(self, embed: Embed, frame_counts: list[int], rate: float) -> tuple[Tensor, Tensor]:
+        """The embeddings of the new slots, and which of them pruning keeps. Each video has its own budget."""
+        embeddings, kept, start = [], [], 0
+        for frames in self.pixels.split(frame_counts):
+            end = start + len(frames) * self.tokens_per_tile
+            own = self.wanted[(self.wanted >= start) & (self.wanted < end)] - start
+            if len(own):
+                video = embed(frames)
+                embeddings.append(video.flatten(0, 1)[own])
+                kept.append(select_tokens(video, rate).flatten()[own])
+            start = end
+        return torch.cat(embeddings), torch.cat(kept)
+
+    def frames_per_row(self, input_ids: Tensor, rate: float) -> list[int]:
+        """Scripts for the published model give no frame counts, and have one video in a row."""
+        for row, (ids, slots) in enumerate(zip(input_ids[:, -self.filled.shape[1] :], self.filled, strict=True)):
+            ends = (slots.nonzero()[self.tokens_per_tile - 1 :: self.tokens_per_tile, 0] + 1).tolist()
+            if rate and len({tuple(ids[end : end + TOKENS_AFTER_FRAME].tolist()) for end in ends[:-1]}) > 1:
+                raise ValueError(
+                    f"Row {row} seems to hold several videos, and each is pruned by itself. Pass video_num_frames, "
+                    "as the processor returns it."
+                )
+        return [count // self.tokens_per_tile for count in self.filled.sum(dim=1).tolist()]
+
+
+def check_counts(name: str, counts: Tensor | None, pixels_name: str, pixels: Tensor | None) -> list[int] | None:
+    """The tiles of each image, or the frames of each video, as a list."""
+    if counts is None:
+        return None
+    listed: list[int] = torch.as_tensor(counts).flatten().tolist()
+    if sum(listed) != (tiles := 0 if pixels is None else len(pixels)):
+        raise ValueError(f"{name} adds up to {sum(listed)} tiles, but {pixels_name} has {tiles}.")
+    return listed
