@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config as NemotronH_Nano_VL_V2_Config
+    from .conversation import Conversation as Conversation
     from .hybrid_cache import NemotronHCache as NemotronHCache
     from .image_processing import NemotronNanoVLV2ImageProcessor as NemotronNanoVLV2ImageProcessor
     from .modeling_nemotron_h_vl import NemotronH_Nano_VL_V2 as NemotronH_Nano_VL_V2
     from .processing_nemotron_h_vl import NemotronNanoVLV2Processor as NemotronNanoVLV2Processor
     from .registration import register as register
+    from .replies import Reply as Reply
 
 _MODULE_OF = {
+    "Conversation": "conversation",
     "NemotronHCache": "hybrid_cache",
     "NemotronH_Nano_VL_V2": "modeling_nemotron_h_vl",
     "NemotronH_Nano_VL_V2_Config": "configuration_nemotron_h_vl",
     "NemotronNanoVLV2ImageProcessor": "image_processing",
     "NemotronNanoVLV2Processor": "processing_nemotron_h_vl",
+    "Reply": "replies",
     "register": "registration",
 }
 __all__ = list(_MODULE_OF)
