@@ -1,18 +1,30 @@
 """`nemotron-h-vl info`: versions, the device, and the kernels in use or why they are not."""
 
 import platform
+from argparse import Namespace
 from importlib import metadata
+from typing import Any
 
 import torch
 
 from ..mamba_cuda import INSTALL_COMMANDS, describe_missing, missing_packages
 from .loading import free_memory
 
-PACKAGES = ("nemotron-h-vl", "torch", "transformers", "timm", "triton", *INSTALL_COMMANDS, "flash-attn")
+PACKAGES = (
+    "nemotron-h-vl",
+    "torch",
+    "transformers",
+    "timm",
+    "av",
+    "pillow-heif",
+    "triton",
+    *INSTALL_COMMANDS,
+    "flash-attn",
+)
 KERNELS = {"Mamba scan, step, norm": "mamba-ssm", "Mamba convolution": "causal-conv1d"}
 
 
-def info() -> None:
+def run(args: Namespace, options: dict[str, Any]) -> None:
     place, free = free_memory()
     rows = {"Python": platform.python_version(), **{package: _version(package) for package in PACKAGES}}
     rows["Device"] = f"{_device()}; {free / 1e9:.1f} GB of {place} free"

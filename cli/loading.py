@@ -1,39 +1,84 @@
 """Find a checkpoint, and say what stands in the way before downloading or loading its weights."""
 
-import sys
+import json
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedConfig
+from safetensors import safe_open
+from transformers import AutoProcessor, PreTrainedConfig
 
 from ..configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from ..demo import CHECKPOINT
 from ..modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from ..registration import register
+from .output import report
 
+VISION_PARTS = ("vision_model.", "mlp1.")
 CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WORKING_MEMORY = 0.08  # beside the weights, as a share of them: 2.1 GB for the 12B model
 
 
-def fetch(name: str) -> Path:
-    """The folder of a checkpoint that fits in memory. Only data files are downloaded, never code."""
-    folder = CHECKPOINT if name == "demo" else Path(name).expanduser()
-    is_repo = not folder.is_dir()
-    if is_repo:
-        if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") != 1:
-            raise FileNotFoundError(f"--model {name} is not a folder, a repo id such as owner/name, or 'demo'.")
-        folder = _download(name, ["config.json"])
-    _check_memory(name, _read_config(folder))
-    return _download(name, ["*.json", "*.jinja", "*.safetensors"]) if is_repo else folder
+class Checkpoint:
+    """What `--model` names. Only data files are downloaded, never code, and the weights only once they are needed."""
 
+    def __init__(self, name: str) -> None:
+        register()
+        self.name, self.folder = name, CHECKPOINT if name == "demo" else Path(name).expanduser()
+        self.is_repo = not self.folder.is_dir()
+        if self.is_repo:
+            if self.folder.exists() or self.folder.is_absolute() or name.startswith(".") or name.count("/") != 1:
+                raise FileNotFoundError(f"--model {name} is not a folder, a repo id such as owner/name, or 'demo'.")
+            self.folder = _download(name, ["*.json", "*.jinja"])
+        self.config = _read_config(self.folder)
 
-def load_model(folder: Path) -> NemotronH_Nano_VL_V2:
-    print(f"Loading {folder}", file=sys.stderr, flush=True)
-    # One GPU, unless the model needs more: layers on several take turns, which gains nothing.
-    device_map = "sequential" if torch.cuda.is_available() else None
-    model: NemotronH_Nano_VL_V2 = NemotronH_Nano_VL_V2.from_pretrained(folder, device_map=device_map)
-    return model
+    def check_memory(self) -> None:
+        needed = self._empty_model().get_memory_footprint() * (1 + WORKING_MEMORY)
+        place, free = free_memory()
+        if needed > free:
+            raise MemoryError(
+                f"{self.name} cannot fit in memory: it needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of "
+                f"{place} is free.\nUse a machine with more, or try the toy model with --model demo. From Python, "
+                "from_pretrained(..., device_map='auto', offload_folder=FOLDER) runs it slowly from disk."
+            )
+
+    def load_processor(self) -> Any:
+        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    def load_vision(self) -> NemotronH_Nano_VL_V2:
+        """A model with only its tower and projector, which are 6% of the 12B model's weights."""
+        files, index = ["model.safetensors"], self.folder / "model.safetensors.index.json"
+        if index.exists():
+            places = json.loads(index.read_text())["weight_map"]
+            files = sorted({file for name, file in places.items() if name.startswith(VISION_PARTS)})
+        self._fetch(files)
+        model = self._empty_model().eval()
+        tensors: dict[str, torch.Tensor] = {}
+        for path in files:
+            with safe_open(self.folder / path, "pt", "cuda" if torch.cuda.is_available() else "cpu") as file:
+                tensors |= {name: file.get_tensor(name) for name in file.keys() if name.startswith(VISION_PARTS)}  # noqa: SIM118
+        absent = model.load_state_dict(tensors, strict=False, assign=True).missing_keys
+        if missing := [name for name in absent if name.startswith(VISION_PARTS)]:
+            raise ValueError(f"The checkpoint {self.name} is missing {missing[0]}. Its download may be incomplete.")
+        return model  # type: ignore[no-any-return]
+
+    def load_model(self) -> NemotronH_Nano_VL_V2:
+        self._fetch(["*.safetensors"])
+        # One GPU, unless the model needs more: layers on several take turns, which gains nothing.
+        device_map = "sequential" if torch.cuda.is_available() else None
+        model: NemotronH_Nano_VL_V2 = NemotronH_Nano_VL_V2.from_pretrained(self.folder, device_map=device_map)
+        return model
+
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.is_repo:
+            self.folder = _download(self.name, ["*.json", *patterns])
+        report(f"Loading {self.folder}")
+
+    def _empty_model(self) -> Any:
+        with torch.device("meta"):
+            return NemotronH_Nano_VL_V2._from_config(self.config)  # type: ignore[no-untyped-call]
 
 
 def _download(repo_id: str, patterns: list[str]) -> Path:
@@ -55,19 +100,6 @@ def _read_config(folder: Path) -> NemotronH_Nano_VL_V2_Config:
     if saved.get("model_type") != NemotronH_Nano_VL_V2_Config.model_type:
         raise ValueError(f"{folder} holds a {saved.get('model_type')!r} model, not Nemotron Nano 2 VL.")
     return NemotronH_Nano_VL_V2_Config.from_dict(saved)
-
-
-def _check_memory(name: str, config: NemotronH_Nano_VL_V2_Config) -> None:
-    with torch.device("meta"):
-        model = NemotronH_Nano_VL_V2._from_config(config)  # type: ignore[no-untyped-call]
-    needed = model.get_memory_footprint() * (1 + WORKING_MEMORY)
-    place, free = free_memory()
-    if needed > free:
-        raise MemoryError(
-            f"{name} cannot fit in memory: it needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of {place} "
-            "is free.\nUse a machine with more, or try the toy model with --model demo. From Python, "
-            "from_pretrained(..., device_map='auto', offload_folder=FOLDER) runs it slowly from disk."
-        )
 
 
 def free_memory() -> tuple[str, int]:

@@ -1,66 +1,113 @@
 """Parse the command line, and turn failures that a user can fix into short messages."""
 
 import argparse
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+from ..media_limits import Limits
+from .output import USER_ERRORS, report_error
 
 DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
+MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
+FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be an integer of 1 or more, not {text!r}")
-    return int(text)
+def number(convert: Callable[[str], float], is_valid: Callable[[float], bool], rule: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if is_valid(value := convert(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {rule}, not {text!r}")
+
+    return parse
+
+
+COUNT = number(int, lambda value: value >= 1, "an integer of 1 or more")
+AMOUNT = number(float, lambda value: 0 < value < math.inf, "a number above 0")
+RATE = number(float, lambda value: 0 <= value < 1, "from 0 up to, but not including, 1")
+
+# The flags that go to the processor, under the names of its options.
+MEDIA_FLAGS = {
+    "max_num_tiles": (COUNT, "most tiles for one image (default: the model's)"),
+    "fps": (AMOUNT, "frames to take from each second of a video (default: 2)"),
+    "num_frames": (COUNT, "frames to take from a whole video, instead of --fps"),
+    "max_frames": (COUNT, f"most frames from one video (default: {Limits.max_frames})"),
+}
+LIMIT_FLAGS = {
+    "max_image_pixels": (COUNT, "pixels of an image or a frame"),
+    "max_total_tiles": (COUNT, "tiles and frames in all"),
+    "max_prompt_tokens": (COUNT, "tokens before pruning"),
+    "max_download_bytes": (COUNT, "size of a file from a URL"),
+    "download_timeout": (AMOUNT, "seconds for a file from a URL"),
+}
+
+
+def add_media_flags(parser: argparse.ArgumentParser) -> None:
+    media, limits = parser.add_argument_group("images and videos"), parser.add_argument_group("limits")
+    for name, (kind, text) in MEDIA_FLAGS.items():
+        media.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text)
+    text = "share of a video's tokens to drop (default: the model's)"
+    media.add_argument("--video-pruning-rate", metavar="RATE", type=RATE, help=text)
+    for name, (kind, text) in LIMIT_FLAGS.items():
+        default = f" (default: {getattr(Limits, name):,.0f})"
+        limits.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text + default)
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemotron-h-vl", description="Run NVIDIA's Nemotron Nano 2 VL.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    summary = "answer a question about images"
-    ask = commands.add_parser("ask", help=summary, description=summary.capitalize() + ".")
-    ask.add_argument("question", metavar="QUESTION")
-    ask.add_argument("files", metavar="FILE", nargs="*", help="an image's path or URL")
-    ask.add_argument(
-        "--model",
-        metavar="NAME_OR_FOLDER",
-        default=DEFAULT_MODEL,
-        help="a repo id, a folder, or 'demo' for the toy model in this package (default: %(default)s)",
-    )
-    ask.add_argument(
-        "--max-num-tiles", metavar="N", type=positive_integer, help="most tiles per image (default: the model's)"
-    )
-    ask.add_argument(
-        "--max-new-tokens",
-        metavar="N",
-        type=positive_integer,
-        help="longest answer (default: 1024, or 16384 with --think)",
-    )
-    ask.add_argument("--think", action="store_true", help="reason before answering")
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
 
-    commands.add_parser("info", help="show versions, the device and the kernels in use")
+    ask = add_command("ask", "answer a question about images and videos")
+    ask.add_argument("question", metavar="QUESTION")
+    chat = add_command("chat", "hold a conversation, and attach files along the way")
+    for command in (ask, chat):
+        command.add_argument("files", metavar="FILE", nargs="*", default=[], help=FILE_HELP)
+        text = MODEL_HELP + " (default: %(default)s)"
+        command.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=text)
+        text = "longest answer (default: 1024, or 16384 with reasoning)"
+        command.add_argument("--max-new-tokens", metavar="N", type=COUNT, help=text)
+        command.add_argument("--think", action="store_true", help="reason before answering")
+        add_media_flags(command)
+
+    tiles = add_command("tiles", "show the tiles and tokens that an image or a video becomes")
+    tiles.add_argument("file", metavar="FILE", help=FILE_HELP)
+    tiles.add_argument(
+        "--output", metavar="PICTURE", type=Path, help="draw the grid, or a video's frames, to this file"
+    )
+    text = MODEL_HELP + "; with --output, shades the tokens that pruning drops (default: the 12B model's sizes)"
+    tiles.add_argument("--model", metavar="NAME_OR_FOLDER", help=text)
+    add_media_flags(tiles)
+
+    add_command("info", "show versions, the device and the kernels in use")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    parser = make_parser()
+    args, rest = parser.parse_known_args(argv)
+    # argparse loses files that follow a flag.
+    if rest and (not hasattr(args, "files") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.files = [*getattr(args, "files", ()), *rest]
+    options = {name: value for name in (*MEDIA_FLAGS, *LIMIT_FLAGS) if (value := getattr(args, name, None))}
     try:
         # Imported late, because torch takes seconds to import and --help should not.
-        if args.command == "ask":
-            from .ask import ask
-
-            ask(args.question, args.files, args.model, args.max_num_tiles, args.max_new_tokens, args.think)
-        else:
-            from .info import info
-
-            info()
+        import_module(f".{args.command}", __package__).run(args, options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough; keep Python from flushing to it at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (MemoryError, NotImplementedError, OSError, ValueError) as error:
-        print(f"nemotron-h-vl: {error}", file=sys.stderr)
+    except USER_ERRORS as error:
+        report_error(error)
         return 1
     return 0
