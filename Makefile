@@ -36,11 +36,14 @@ lint: .venv/.test-tools
 bench: .venv/.test-tools
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/photograph.py
+	$(BIN)/python benchmarks/pruning.py
+	$(BIN)/python benchmarks/second_question.py
+	$(BIN)/python benchmarks/video_memory.py
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time, this downloads torch and takes a few minutes."
-	$(PIP) -e .
+	$(PIP) -e '.[video,heic]'
 	touch $@
 
 .venv/.test-tools: .venv/.package

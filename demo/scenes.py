@@ -17,8 +17,16 @@ SHAPES = ("circle", "square", "triangle", "cross")
 QUESTIONS = {
     "colour": ("What colour is the {shape}?", "What color is the {shape}?", "Which colour is the {shape}?"),
     "shape": ("What shape is {colour}?", "Which shape is {colour}?", "What is the {colour} shape?"),
-    "all": ("What is in the picture?", "What is in this image?", "Describe the image.", "What do you see?"),
+    "all": (
+        "What is in the picture?",
+        "What is in this image?",
+        "What is in the video?",
+        "Describe the image.",
+        "What do you see?",
+    ),
 }
+# Finding a shape by its colour takes longest to learn.
+TOPICS = ("shape", "shape", "shape", "colour", "colour", "all")
 QUESTIONS_ON_ONE_SHAPE = {
     "colour": ("What colour is the shape?", "What color is the shape?", "What colour is it?"),
     "shape": ("What shape is it?", "What shape is this?", "What is the shape?"),
@@ -66,12 +74,23 @@ def draw_scene(figures: list[Figure], rng: Random) -> Image.Image:
     return image
 
 
-def make_example(rng: Random, topics: tuple[str, ...] = ("colour", "colour", "shape", "shape", "all")) -> Example:
-    count, topic = rng.choice((1, 2, 2, 2)), rng.choice(topics)
-    figures = list(map(Figure, rng.sample(list(COLOURS), count), rng.sample(SHAPES, count)))
-    asked = rng.choice(figures)
-    wordings = QUESTIONS[topic] + (QUESTIONS_ON_ONE_SHAPE[topic] if count == 1 else ())
-    contents = " and ".join(f"a {colour} {shape}" for colour, shape in figures)
-    answer = {"colour": asked.colour, "shape": asked.shape, "all": contents}[topic]
-    question = rng.choice(wordings).format(**asked._asdict())
-    return Example(draw_scene(figures, rng), question, f"I see {contents}.", f"{answer.capitalize()}.")
+def pan(image: Image.Image, rng: Random) -> list[Image.Image]:
+    """The frames of a video in which the scene drifts."""
+    count, x, y = rng.randint(2, 8), rng.uniform(-12, 12), rng.uniform(-12, 12)
+    shifts = ((round(x * frame / count), round(y * frame / count)) for frame in range(count))
+    return [image.rotate(0, translate=shift, fillcolor=image.getpixel((0, 0))) for shift in shifts]
+
+
+def make_examples(rng: Random, count: int, topics: tuple[str, ...] = TOPICS) -> list[Example]:
+    """Questions on one scene."""
+    shown = rng.choice((1, 2, 2, 2))
+    figures = list(map(Figure, rng.sample(list(COLOURS), shown), rng.sample(SHAPES, shown)))
+    image, contents = draw_scene(figures, rng), " and ".join(f"a {colour} {shape}" for colour, shape in figures)
+    examples = []
+    for topic in rng.choices(topics, k=count):
+        asked = rng.choice(figures)
+        wordings = QUESTIONS[topic] + (QUESTIONS_ON_ONE_SHAPE[topic] if shown == 1 else ())
+        answer = {"colour": asked.colour, "shape": asked.shape, "all": contents}[topic]
+        question = rng.choice(wordings).format(**asked._asdict())
+        examples.append(Example(image, question, f"I see {contents}.", f"{answer.capitalize()}."))
+    return examples

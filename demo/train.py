@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -21,20 +22,32 @@ from ..image_processing import NemotronNanoVLV2ImageProcessor
 from ..modeling_nemotron_h import IGNORED_LABEL
 from ..modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from ..processing_nemotron_h_vl import NemotronNanoVLV2Processor
-from .scenes import Example, make_example
+from .scenes import Example, make_examples, pan
 
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<SPECIAL_10>", "<SPECIAL_11>", "<SPECIAL_12>"]
 SPECIAL_TOKENS += ["<image>", "<img>", "</img>", "<video>"]
 TILE, PATCH = 48, 8
 BATCH, PEAK_RATE, WARM_UP_STEPS = 32, 1.5e-3, 200
+AS_INPUTS: dict[str, Any] = {
+    "add_generation_prompt": True,
+    "tokenize": True,
+    "return_dict": True,
+    "return_tensors": "pt",
+}
 
 
 def make_processor(rng: Random) -> NemotronNanoVLV2Processor:
     """The tokenizer is byte-level, so that any question can be asked, and has a token for each word of the task."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    corpus = ["System\n", "User\n", "Assistant\n", "<think></think>"]
-    corpus += [text for _ in range(1000) for text in make_example(rng)[1:]]
+    corpus = [
+        "System\n",
+        "User\n",
+        "Assistant\n",
+        "<think></think>",
+        "This is a video:\nFrame 1 sampled at 0.50 seconds: ",
+    ]
+    corpus += [text for _ in range(1000) for text in make_examples(rng, 1)[0][1:]]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(corpus, trainer)
@@ -86,23 +99,42 @@ def make_model(processor: NemotronNanoVLV2Processor) -> NemotronH_Nano_VL_V2:
     return NemotronH_Nano_VL_V2(NemotronH_Nano_VL_V2_Config.from_dict(config))
 
 
-def prompt(processor: NemotronNanoVLV2Processor, example: Example, think: bool = False) -> str:
-    content = [{"type": "image"}, {"type": "text", "text": example.question + " /think" * think}]
-    return str(processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True))
+def question(example: Example, *media: dict[str, Any], think: bool = False) -> dict[str, Any]:
+    return {"role": "user", "content": [*media, {"type": "text", "text": example.question + " /think" * think}]}
 
 
-def training_batch(processor: NemotronNanoVLV2Processor, rng: Random, max_num_tiles: int) -> BatchFeature:
-    examples = [make_example(rng) for _ in range(BATCH)]
-    texts, replies = [], []
-    for example in examples:
-        think = rng.random() < 0.15
-        replies.append(f"{example.reasoning}\n</think>\n\n" * think + f"{example.answer}\n<SPECIAL_12>")
-        texts.append(prompt(processor, example, think) + replies[-1])
-    images = [example.image for example in examples]
-    batch = processor(images, texts, max_num_tiles=max_num_tiles, padding_side="left", return_tensors="pt")
-    reply_lengths = torch.tensor([len(ids) for ids in processor.tokenizer(replies).input_ids])
-    in_reply = torch.arange(batch.input_ids.shape[1], 0, -1) <= reply_lengths[:, None]
-    batch["labels"] = batch.input_ids.where(in_reply, IGNORED_LABEL)
+def make_chat(rng: Random, scenes: int, as_video: bool) -> tuple[list[dict[str, Any]], str]:
+    """Messages that end in a question on the last of these scenes, and the reply to it."""
+    messages, think = [], not as_video and rng.random() < 0.15
+    for _ in range(scenes):
+        examples = make_examples(rng, rng.randint(1, 4 - scenes))
+        image = examples[0].image
+        media = [{"type": "video", "video": pan(image, rng)} if as_video else {"type": "image", "image": image}]
+        for example in examples:
+            messages += [question(example, *media, think=think), {"role": "assistant", "content": example.answer}]
+            media = []
+    return messages[:-1], f"{example.reasoning}\n</think>\n\n" * think + f"{example.answer}\n<SPECIAL_12>"
+
+
+def training_batch(processor: NemotronNanoVLV2Processor, rng: Random, is_late: bool) -> BatchFeature:
+    """Shapes are learnt on single tiles, which are cheap. Grids, second images and videos join in late."""
+    kind = rng.choice((1, 1, 1, 1, 1, 2, 4, 4, 6, 12, "two images", "video")) if is_late else 1
+    size = BATCH // 2 if kind in ("video", 12) else BATCH
+    chats = [make_chat(rng, 2 if kind == "two images" else 1, kind == "video") for _ in range(size)]
+    batch: BatchFeature = processor.apply_chat_template(
+        [messages for messages, _ in chats],
+        **AS_INPUTS,
+        return_assistant_tokens_mask=True,
+        padding_side="left",
+        max_num_tiles=kind if isinstance(kind, int) else rng.choice((1, 4)),
+        fps=rng.choice((None, 1, 2, 2)),
+    )
+    replies = processor.tokenizer(
+        [reply for _, reply in chats], padding=True, padding_side="right", return_tensors="pt"
+    )
+    is_answer = torch.cat([batch.pop("assistant_masks"), replies.attention_mask], dim=1).bool()
+    batch.update({name: torch.cat([batch[name], replies[name]], dim=1) for name in ("input_ids", "attention_mask")})
+    batch.update(labels=batch.input_ids.where(is_answer, IGNORED_LABEL), video_pruning_rate=rng.choice((0, 0.7)))
     return batch
 
 
@@ -113,9 +145,7 @@ def train(model: NemotronH_Nano_VL_V2, processor: NemotronNanoVLV2Processor, rng
     )
     model.train()
     for step in (progress := trange(steps, mininterval=5)):
-        # Shapes are learnt on single tiles, which are cheap. Grids join in for the second half.
-        limit = 1 if step < steps / 2 else rng.choice((1, 1, 1, 1, 1, 2, 4, 4, 6, 12))
-        loss = model(**training_batch(processor, rng, limit)).loss
+        loss = model(**training_batch(processor, rng, is_late=step >= steps / 2)).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -130,8 +160,8 @@ def accuracy(model: NemotronH_Nano_VL_V2, processor: NemotronNanoVLV2Processor, 
     right = 0
     for start in range(0, len(examples), 100):
         part = examples[start : start + 100]
-        texts = [prompt(processor, example) for example in part]
-        inputs = processor([example.image for example in part], texts, padding_side="left", return_tensors="pt")
+        chats = [[question(example, {"type": "image", "image": example.image})] for example in part]
+        inputs = processor.apply_chat_template(chats, **AS_INPUTS, padding_side="left")
         new_tokens = model.generate(**inputs, max_new_tokens=16)[:, inputs.input_ids.shape[1] :]
         answers = processor.batch_decode(new_tokens, skip_special_tokens=True)  # type: ignore[no-untyped-call]
         right += sum(answer.strip() == example.answer for answer, example in zip(answers, part, strict=True))
@@ -141,7 +171,7 @@ def accuracy(model: NemotronH_Nano_VL_V2, processor: NemotronNanoVLV2Processor, 
 def score(model: NemotronH_Nano_VL_V2, processor: NemotronNanoVLV2Processor, count: int) -> tuple[float, float]:
     """Accuracy on colour and shape questions about unseen scenes, and the same with the images shuffled."""
     rng = Random("held out")  # training is seeded with integers
-    examples = [make_example(rng, topics=("colour", "shape")) for _ in range(count)]
+    examples = [make_examples(rng, 1, topics=("colour", "shape"))[0] for _ in range(count)]
     others = rng.sample(examples, count)
     shuffled = [example._replace(image=other.image) for example, other in zip(examples, others, strict=True)]
     return accuracy(model, processor, examples), accuracy(model, processor, shuffled)
@@ -151,7 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=6000)
+    parser.add_argument("--steps", type=int, default=7000)
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)

@@ -1,0 +1,49 @@
+"""The language model's prefill of a video, pruned and not.
+
+This is the time of `generate` to its first token, less the tower and the projector. Choosing the tokens is included.
+
+python benchmarks/pruning.py [--frames 16] [--rate 0.75] [--layers 'M-M*-' | --layers all] [--device cpu]
+"""
+
+import torch
+from full_width import AS_INPUTS, build, make_parser, photograph
+from measure import median_seconds
+
+# Its time is left out, so it need not be the published size.
+SMALL_TOWER = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--frames", type=int, default=16)
+    parser.add_argument("--rate", type=float, default=0.75)
+    args = parser.parse_args()
+    model, processor = build(args, vision_config=SMALL_TOWER)
+
+    scene = photograph()
+    frames = [scene.crop((shift, 0, shift + 400, 400)) for shift in range(args.frames)]
+    content = [{"type": "video", "video": frames}, {"type": "text", "text": "What is in the video?"}]
+    inputs = processor.apply_chat_template([{"role": "user", "content": content}], **AS_INPUTS, fps=2).to(args.device)
+    features = model.extract_feature(inputs.pixel_values_videos)
+    model.extract_feature = lambda _: features
+    fed = []
+    model.language_model.backbone.layers[0].register_forward_pre_hook(lambda _, given: fed.append(given[0].shape[1]))
+
+    results = []
+    for rate in (0, args.rate):
+        fed.clear()
+        repeats = 5 if args.device.type == "cuda" else 2
+        seconds = median_seconds(
+            lambda rate=rate: model.generate(**inputs, video_pruning_rate=rate, max_new_tokens=1), args.device, repeats
+        )
+        results.append((sum(fed) // (repeats + 1), seconds))
+        print(f"rate {rate:<5} {results[-1][0]} positions, {seconds:.3f} s")
+    token_ratio, speed_up = (whole / pruned for whole, pruned in zip(*results, strict=True))
+    print(
+        f"speed-up   {speed_up:.2f}, which is {speed_up / token_ratio:.0%} of the ratio of positions, {token_ratio:.2f}"
+    )
+
+
+if __name__ == "__main__":
+    main()
