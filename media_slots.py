@@ -86,5 +86,7 @@ def check_counts(name: str, counts: Tensor | None, pixels_name: str, pixels: Ten
         return None
     listed: list[int] = torch.as_tensor(counts).flatten().tolist()
     if sum(listed) != (tiles := 0 if pixels is None else len(pixels)):
-        raise ValueError(f"{name} adds up to {sum(listed)} tiles, but {pixels_name} has {tiles}.")
+        # transformers' pipeline keeps only the first frame of each video when it makes a batch.
+        hint = " In a pipeline, videos need batch_size=1." if name == "video_num_frames" else ""
+        raise ValueError(f"{name} adds up to {sum(listed)} tiles, but {pixels_name} has {tiles}.{hint}")
     return listed

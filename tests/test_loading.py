@@ -5,7 +5,7 @@ import checkpoints
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, picture, put_in_hub_cache, run_python
+from support import ROOT, clip, picture, put_in_hub_cache, run_python
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2
@@ -18,12 +18,15 @@ def use(model, processor, tmp_path):
     """Runs use_checkpoint.py, holds its results to this process's, and returns the folder that it saved."""
     inputs = processor(picture(0, 150, 70), PROMPT, return_tensors="pt")
     tokens = model.generate(**inputs, max_new_tokens=5)[0].tolist()
+    inputs = processor(text="<video>?", videos=clip(0, 40, 30, 4), fps=1, return_tensors="pt")
+    video_tokens = model.generate(**inputs, video_pruning_rate=0.75, max_new_tokens=5)[0].tolist()
 
     def run(source, route):
         saved = tmp_path / f"saved_{route}"
         run_python(ROOT / "tests" / "use_checkpoint.py", source, route, saved, cwd=tmp_path)
         assert torch.load(saved / "results.pt") == {
             "tokens": [tokens] * 3,
+            "video": video_tokens,
             "answer": processor.decode(tokens[-5:]),
             "packages": {"nemotron_h_vl" if route == "registered" else "transformers_modules"},
         }

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 import torch
-from support import picture
+from support import chat_inputs, clip, picture, says
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoImageProcessor, AutoProcessor, pipeline
 
@@ -104,6 +104,20 @@ def test_the_limit_in_a_pipeline(published):
     assert seen == [7, 13, 1, 5, 2]
     with pytest.raises(TypeError, match="max_tiles"):
         pipe(text=chat(), max_tiles=6)
+
+
+def test_videos_in_a_pipeline(published, model, processor):
+    chats = [[says("user", {"type": "video", "video": clip(count, 9, 9, count)}, "Well?")] for count in (2, 5)]
+    options, pipe = (
+        {"max_new_tokens": 4, "video_pruning_rate": 0.5},
+        pipeline("image-text-to-text", published, device="cpu"),
+    )
+    answers = pipe(text=chats, fps=1, generate_kwargs=options, return_full_text=False)
+    for (answer,), messages in zip(answers, chats, strict=True):
+        tokens = model.generate(**chat_inputs(processor, messages, fps=1), **options)[0, -4:]
+        assert answer["generated_text"] == processor.decode(tokens)
+    with pytest.raises(ValueError, match="batch_size=1"):
+        pipe(text=chats, batch_size=2)
 
 
 def test_a_prompt_gets_one_bos_unless_the_caller_asks_otherwise(processor):

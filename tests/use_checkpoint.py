@@ -3,12 +3,14 @@
 python use_checkpoint.py NAME_OR_FOLDER {remote,registered} OUTPUT_FOLDER
 """
 
+import importlib
 import sys
 from pathlib import Path
 
 import torch
 import transformers
-from support import picture
+from PIL import Image
+from support import clip, picture
 
 source, route, output = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 if route == "registered":
@@ -43,6 +45,16 @@ for auto in (transformers.AutoModel, transformers.AutoModelForCausalLM, transfor
     )
     results["tokens"].append(tokens[0].tolist())
 
+# The published video example, which imports video_io from the checkpoint.
+processor.save_pretrained(output)
+sys.path.append(str(output))
+frames = [Image.fromarray(frame) for frame in clip(0, 40, 30, 4)]
+_, metadata = importlib.import_module("video_io").frames_to_data_urls_with_metadata(frames, 1)
+model.video_pruning_rate = 0.75
+inputs = processor(text=["<video>?"], videos=frames, videos_kwargs={"video_metadata": metadata}, return_tensors="pt")
+names = ("pixel_values_videos", "input_ids", "attention_mask")
+results["video"] = model.generate(**{name: inputs[name] for name in names}, max_new_tokens=5)[0].tolist()
+
 messages[1]["content"][0]["image"] = image
 pipe = transformers.pipeline("image-text-to-text", source, **trust, device="cpu")
 results["answer"] = pipe(text=messages, max_new_tokens=5, return_full_text=False)[0]["generated_text"]
@@ -50,5 +62,4 @@ results["packages"] = {
     type(x).__module__.split(".")[0] for x in (config, image_processor, processor, model, pipe.model)
 }
 model.save_pretrained(output)
-processor.save_pretrained(output)
 torch.save(results, output / "results.pt")
