@@ -94,7 +94,9 @@ class Conversation:
         cache, reused = self._cache_for(ids[:history_end], media, rate)
 
         thinking = tokenizer.decode(ids[-len(THINKING_PROMPT_END) :]).endswith(THINKING_PROMPT_END)
-        if "max_length" not in options and settings.max_new_tokens is None:
+        if options.get("stop_strings") or settings.stop_strings:
+            options.setdefault("tokenizer", tokenizer)
+        if not (options.get("max_length") or settings.max_length or settings.max_new_tokens):
             options.setdefault("max_new_tokens", MAX_THINKING_TOKENS if thinking else MAX_ANSWER_TOKENS)
         prompt = ids[None].to(model.device)
         options |= {"attention_mask": torch.ones_like(prompt), "return_dict_in_generate": True}

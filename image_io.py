@@ -141,7 +141,7 @@ def _channels_last(array: np.ndarray | Tensor) -> np.ndarray:
 
 
 def _to_rgb(array: np.ndarray) -> np.ndarray:
-    if array.dtype == np.uint16:
+    if array.dtype.type == np.uint16:
         array = (array / np.float32(257)).round().astype(np.uint8)
     elif array.dtype == bool:
         array = array * np.uint8(255)

@@ -3,10 +3,12 @@
 import hashlib
 import io
 import os
+import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -22,7 +24,7 @@ class UnreadableFileError(ValueError):
 
 
 def is_file_source(source: object) -> bool:
-    return isinstance(source, str | os.PathLike | bytes | bytearray | io.IOBase | MediaFile)
+    return isinstance(source, str | os.PathLike | bytes | bytearray | MediaFile) or hasattr(source, "read")
 
 
 def is_url(source: object, schemes: tuple[str, ...] = ("http://", "https://")) -> bool:
@@ -42,21 +44,23 @@ def local_path(source: object, limits: Limits) -> Path | None:
 
 
 class MediaFile:
-    """A file that can be opened any number of times. A URL is fetched once, to a temporary file."""
+    """A file that can be opened any number of times. A URL or a stream is read once, to a temporary file."""
 
     def __init__(self, source: Any, limits: Limits) -> None:
         self.path, self.content = local_path(source, limits), b""
-        if isinstance(source, io.IOBase):
+        if hasattr(source, "read"):
             self.name = repr(getattr(source, "name", "<stream>"))
         elif isinstance(source, bytes | bytearray):
             self.name = f"<{len(source):,} bytes>"
         else:
             self.name = repr(source[:32] + "..." if is_url(source, ("data:",)) else os.fspath(source)[:1000])
         with self.reading("file"):
-            if isinstance(source, io.IOBase):
-                if source.seekable():
+            if hasattr(source, "read"):
+                with suppress(AttributeError, OSError):
                     source.seek(0)  # a conversation reads it at every turn
-                self.content = source.read()
+                self.path = self._temporary_path()
+                with self.path.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
             elif isinstance(source, bytes | bytearray):
                 self.content = bytes(source)
             elif is_url(source):
@@ -90,9 +94,13 @@ class MediaFile:
             reason = str(getattr(error, "strerror", None) or error).partition("\n")[0] or type(error).__name__
             raise UnreadableFileError(f"Cannot read the {kind} {self.name}: {reason}") from error
 
+    def _temporary_path(self) -> Path:
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder, "media")
+
     def _download(self, url: str, limits: Limits) -> Path:
-        self._folder = tempfile.TemporaryDirectory()  # goes when this object does
-        path, deadline = Path(self._folder.name, "download"), time.monotonic() + limits.download_timeout
+        path, deadline = self._temporary_path(), time.monotonic() + limits.download_timeout
         silence = min(limits.download_timeout, MAX_SILENCE_SECONDS)
         try:
             with httpx.stream("GET", url, timeout=silence, follow_redirects=True) as response, path.open("wb") as file:

@@ -35,6 +35,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         super().__init__(config)
         self.img_context_token_id = config.img_context_token_id
         self.video_context_token_id = config.video_context_token_id
+        check_pruning_rate(config.video_pruning_rate)
         self.num_image_token = tokens_per_tile(config.force_image_size, config.patch_size, config.downsample_ratio)
         self.merge_size = round(1 / config.downsample_ratio)
         merged_width = config.vision_config.sizes.hidden_size * self.merge_size**2

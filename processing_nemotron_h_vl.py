@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.processing_utils import TextKwargs
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
 
 from .image_io import Picture
 from .image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor, each_image
@@ -219,7 +219,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         direct = {name: kwargs.pop(name) for name in (*MEDIA_OPTIONS, *TEXT_OPTIONS, *OPTION_GROUPS) if name in kwargs}
         options = _flatten_options(_merge(direct, processor_kwargs or {}))
         self._take_media_options(dict(options))
-        if unknown := {*kwargs, *(["documents"] if documents else [])} - set(re.findall(r"\w+", template)):
+        if unknown := {*kwargs, *(["documents"] if documents else [])} - set(_get_template_variables(template)):
             _refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
         if continue_final_message and (add_generation_prompt or return_assistant_tokens_mask):
             raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")

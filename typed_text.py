@@ -39,6 +39,9 @@ def delimit_answers(rendered: str, answers: Spans) -> str:
 
 def tokenize(tokenizer: Any, prompts: list[str], assistant_masks: bool, **options: Any) -> dict[str, Any]:
     """Tokenize prompts that may hold marks. No token spans a `BREAK`, and `ANSWER`s leave no trace in the ids."""
+    for row, prompt in enumerate(prompts):
+        if half := re.search("[\ud800-\udfff]", prompt):
+            raise ValueError(f"Prompt {row} has {half[0]!a}, which is no character. Check the encoding of its text.")
     pieces = [prompt.replace(ANSWER, "").split(BREAK) for prompt in prompts]
     is_broken = any(len(row) > 1 for row in pieces)
     if is_broken:

@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,10 @@ from .media_limits import Limits
 from .video_io import as_shown
 
 # Self-contained formats. FFmpeg would also play a text file, or a playlist that names other files and URLs.
-CONTAINERS = "mov,matroska,gif,apng,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,ivf,yuv4mpegpipe,h264,hevc"
+CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,ivf,yuv4mpegpipe,h264,hevc"
 STATE_THEIR_DURATION = ("mov", "matroska", "avi")  # for the others, FFmpeg estimates it
 DURATION_SLACK_SECONDS = 0.25
-GIF_TRAILER = b";"
+GIF_END = b"\0;"
 PACKET = np.dtype([("pts", np.int64), ("has_pts", bool), ("is_key", bool), ("is_shown", bool)])
 
 
@@ -103,9 +103,7 @@ class VideoFile:
                 self._end, count, is_whole = max(self._end, end), count + 1, not packet.is_corrupt
                 yield packet.pts or 0, packet.pts is not None, packet.is_keyframe, not packet.is_discard
         if container.format.name == "gif":
-            with self.file.open() as source:
-                source.seek(-1, os.SEEK_END)
-                is_whole = source.read() == GIF_TRAILER
+            is_whole = _gif_is_whole(self.file)
         # A screen recording may hold its last frame for long, and not say so.
         promised = (container.duration or 0) / 1e6 if container.format.name.startswith(STATE_THEIR_DURATION) else 0
         if count != stream.frames and reached < promised - longest_frame - DURATION_SLACK_SECONDS:
@@ -127,6 +125,18 @@ class VideoFile:
                 if not needed[index + 1]:
                     yield from decoder.decode(None)
                     decoder.flush_buffers()
+
+
+def _gif_is_whole(file: MediaFile) -> bool:
+    """Real GIFs may lack their trailer or have bytes after it. Then the last frame has to decode."""
+    with file.open() as source, suppress(OSError, EOFError, IndexError):
+        source.seek(-len(GIF_END), os.SEEK_END)
+        if source.read() != GIF_END:
+            gif: Any = Image.open(source, formats=["GIF"])
+            gif.seek(gif.n_frames - 1)
+            gif.load()
+        return True
+    return False
 
 
 def _as_played(frame: Any) -> np.ndarray:

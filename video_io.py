@@ -7,14 +7,25 @@ import base64
 import io
 import os
 import re
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from transformers.video_utils import VideoMetadata
 
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".ppm", ".pgm")
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def load_frames_from_directory(frames_dir: str | os.PathLike[str]) -> list[Image.Image]:
@@ -58,7 +69,14 @@ def _words_and_numbers(name: str) -> list[str | int]:
 
 def as_shown(image: Image.Image) -> Image.Image:
     """A new RGB image, as a viewer would show this one: upright, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # a TIFF turns itself as it loads
+    turn = None
+    # Damaged EXIF data does not keep a viewer from showing a photograph. Pillow's exif_transpose fails on it.
+    with suppress(SyntaxError, TypeError, ValueError, struct.error):
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image = image.copy() if turn is None else image.transpose(turn)
+    for key in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):  # or it would be turned again
+        image.info.pop(key, None)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:

@@ -1,5 +1,6 @@
 """Whatever a caller has as a video -> the frames to use, their times, and the text that stands for them."""
 
+import io
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -145,6 +146,10 @@ def each_video(videos: Any) -> Iterator[Any]:
 
 def _is_frame(value: Any) -> bool:
     """Tells a list of frames from a list of videos, and opens no path or URL to do so. A GIF counts as a video."""
+    if isinstance(value, io.BytesIO):
+        value = value.getvalue()
+    elif hasattr(value, "read"):
+        value = str(getattr(value, "name", ""))
     if isinstance(value, bytes | bytearray):
         with suppress(OSError, ValueError), identify(MediaFile(value, Limits())) as image:
             return image is not None and image.format != "GIF"

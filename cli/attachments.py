@@ -39,4 +39,4 @@ def _is_still(file: MediaFile) -> bool:
     with file.reading("image"), identify(file) as image:
         if image is None:
             return file.path is not None and file.path.suffix.lower() in FRAME_SUFFIXES
-        return not (image.format in ("GIF", "PNG") and getattr(image, "is_animated", False))
+        return not (image.format == "GIF" and getattr(image, "is_animated", False))

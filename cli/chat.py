@@ -49,7 +49,7 @@ class Chat:
             report("This is a new conversation.")
         elif line == "/help":
             report(HELP)
-        elif command[0] == "/" and command[1:].isalpha() and command != "/think":
+        elif command.startswith("/") and command[1:].isalpha() and command != "/think":
             raise ValueError(f"{line!r} is not a command; /help lists them. Put a space first to send it as text.")
         else:
             self.answer(line)

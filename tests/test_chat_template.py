@@ -69,3 +69,18 @@ def test_system_text_earlier_reasoning_and_tools(processor):
 def test_what_has_no_rendering_is_refused(processor, message, complaint):
     with pytest.raises(TemplateError, match=complaint):
         processor.apply_chat_template([message])
+
+
+@pytest.mark.parametrize(
+    "result", [[text("a"), {"type": "row", "id": 1}], [{"type": "text", "size": 1}], {"a": 1}, 3, []]
+)
+def test_a_tool_result_that_is_not_all_text_parts_is_json(processor, result):
+    rendered = processor.apply_chat_template([says("assistant", "", tool_calls=[{"name": "f"}]), says("tool", result)])
+    assert '{"name": "f", "arguments": {}}' in rendered
+    assert rendered.endswith(f"<TOOL_RESPONSE>[{json.dumps(result)}]</TOOL_RESPONSE>\n")
+
+
+@pytest.mark.parametrize("name", ["think", "enable_thinking", "system", "images", "videos", "documents"])
+def test_a_keyword_that_the_template_does_not_read_is_refused(processor, name):
+    with pytest.raises(TypeError, match=f"Unknown option: {name}"):
+        processor.apply_chat_template([says("user", "Hi")], **{name: [{}]})

@@ -170,6 +170,12 @@ def test_chat_attaches_files_along_the_way_and_survives_mistakes(drawing, film, 
     assert len(re.findall("nemotron-h-vl: .*(absent.png|not a command|reason about video)", output.err)) == 3
 
 
+def test_chat_sends_a_line_that_starts_with_a_space_as_text(monkeypatch, capsys):
+    type_in(monkeypatch, " /reset", at_terminal=False)
+    assert main(["chat", "--model", "demo", "--max-new-tokens=1"]) == 0
+    assert "0 reused" in capsys.readouterr().err
+
+
 def test_a_scripted_chat_stops_at_a_mistake(monkeypatch, capsys):
     type_in(monkeypatch, "/attach absent.png", "What is it?", at_terminal=False)
     assert (main(["chat", "--model", "demo"]), capsys.readouterr().out) == (1, "")

@@ -133,6 +133,14 @@ def test_reasoning_answer_and_tool_calls_come_apart_and_go_back_into_the_history
     assert (reply.reasoning, reply.answer) == (None, "Yes.")
 
 
+def test_stop_strings_and_the_generation_configs_length(model, processor):
+    reply = Conversation(model, processor).ask("Go.", stop_strings=["b"], **dictated(processor, "abc"))
+    assert (reply.answer, reply.finished) == ("ab", False)
+    model.generation_config.max_length, steps = reply.prompt_tokens + 3, Recorder()
+    Conversation(model, processor).ask("Go.", logits_processor=[steps])
+    assert len(steps) == 3
+
+
 @pytest.mark.parametrize(
     ("text", "arguments"),
     [

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import struct
 import sys
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image, ImageSequence, TiffImagePlugin
 from support import assert_close, chat_inputs, data_url, encoded, picture, says
 
 from nemotron_h_vl import image_io
+from nemotron_h_vl.video_io import as_shown
 
 ORIENTATION = 0x0112
 # The scene as each EXIF orientation stores it, from the standard's table of what row 0 and column 0 are.
@@ -60,7 +62,7 @@ def test_arrays_of_every_layout_and_depth(pixels):
     tensor, grey = torch.from_numpy(rgb).permute(2, 0, 1), rgb[..., 0]
     for array in (rgb, rgb[..., ::-1].copy()[..., ::-1], rgb * np.uint16(257), rgb / 255, tensor, tensor[None] / 255):
         assert torch.equal(pixels(array), pixels(Image.fromarray(rgb)))
-    for array in (grey, grey[None], grey[..., None], grey / 255):
+    for array in (grey, (grey * np.uint16(257)).astype(">u2"), grey[None], grey[..., None], grey / 255):
         assert torch.equal(pixels(array), pixels(Image.fromarray(grey)))
     assert torch.equal(pixels(INK), pixels(INK * np.uint8(255)))
 
@@ -71,8 +73,17 @@ def test_exif_orientation(pixels, tmp_path, kind, orientation):
     exif = Image.Exif()
     exif[ORIENTATION] = orientation
     Image.fromarray(STORED[orientation](SCENE)).save(path := tmp_path / "photo", kind, exif=exif.tobytes())
-    for source in (path, Image.open(io.BytesIO(path.read_bytes()))):
+    for source in (path, Image.open(io.BytesIO(path.read_bytes())), as_shown(Image.open(path))):
         assert (pixels(source) - pixels(SCENE)).abs().mean() < 0.06
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_data(pixels, kind):
+    # Orientation 6, and a resolution that is stored as text.
+    tags = struct.pack("<HHIHH", ORIENTATION, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    mistyped = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    for stored, exif in ((STORED[6](SCENE), mistyped), (SCENE, b"Exif\0\0nonsense")):
+        assert (pixels(encoded(Image.fromarray(stored), kind, exif=exif)) - pixels(SCENE)).abs().mean() < 0.06
 
 
 def test_lossless_formats_and_modes_are_exact(pixels):

@@ -135,9 +135,10 @@ def test_the_rate_of_the_config_the_model_and_the_call_and_what_the_stack_sees(p
 
 
 @pytest.mark.parametrize("rate", [-0.1, 1, 1.5, float("nan"), "0.5", True])
-def test_a_rate_outside_its_range_is_refused_everywhere(model, inputs, rate):
+def test_a_rate_outside_its_range_is_refused_everywhere(published, model, inputs, rate):
     for attempt in (
         lambda: NemotronH_Nano_VL_V2_Config(video_pruning_rate=rate),
+        lambda: AutoModelForCausalLM.from_pretrained(published, video_pruning_rate=rate),
         lambda: setattr(model, "video_pruning_rate", rate),
         lambda: model.generate(**inputs, video_pruning_rate=rate),
         lambda: model(**inputs, video_pruning_rate=rate),

@@ -56,6 +56,7 @@ def test_every_form_of_a_video_gives_the_same_pixels(processor, tmp_path):
     want = processor(frames, max_num_tiles=1).pixel_values
     for video in (
         *(array, list(array), tensor, tensor / 255, frames, paths, files, list(map(data_url, files)), tmp_path),
+        list(map(io.BytesIO, files)),
         *(str(tmp_path), video_io.load_frames_from_directory(tmp_path), lossless, lossless.read_bytes()),
         *(io.BytesIO(lossless.read_bytes()), data_url(lossless.read_bytes(), "video/x-matroska")),
     ):
@@ -136,6 +137,8 @@ def test_a_gif_has_its_own_delays_and_is_transparent_on_white(processor, tmp_pat
     frames = [Image.fromarray(numbered_frame(number)) for number in (1, 2, 3)]
     frames[0].save(file := tmp_path / "a.gif", save_all=True, append_images=frames[1:], duration=[1000, 500, 500])
     assert sampled(processor, file) == ([1, 2, 3], ["0.00", "1.00", "1.50"])
+    for unusual in (file.read_bytes()[:-1], file.read_bytes() + bytes(9)):
+        assert sampled(processor, unusual)[0] == [1, 2, 3]
     Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save(file)
     assert torch.equal(processor(videos=file).pixel_values_videos, processor(Image.new("L", (8, 8), 255)).pixel_values)
 
