@@ -59,6 +59,8 @@ class Conversation:
 
     def ask(self, content: str | Sequence[Any], *, images: Any = None, videos: Any = None, **options: Any) -> Reply:
         """Add a user's message, as text or as a list of parts, and `reply` to it. After an error, nothing is added."""
+        if not isinstance(content, str | list | tuple):
+            raise TypeError(f"A message is a string or a list of parts, not {type(content).__name__}.")
         parts: list[Any] = [{"type": "image", "image": image} for image in each_image(images)]
         parts += [{"type": "video", "video": video} for video in each_video(videos)]
         parts += [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -88,10 +88,18 @@ class HybridGenerationMixin(GenerationMixin):
         kwargs.pop("tokenizer", None)  # it is for stop strings, but `generate` passes it on to `forward` too
         inputs: dict[str, Any] = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         cache, ids = inputs.get(CACHE_NAME), inputs.get("input_ids")
-        if cache is not None and cache.next_padding is not None and ids is not None:
+        if cache is None or ids is None:
+            return inputs
+        mask, past = inputs.get("attention_mask"), cache.get_seq_length()
+        if past and mask is not None and mask.shape[-1] == ids.shape[1]:
+            raise ValueError(
+                f"attention_mask leaves out the cache's {past} positions. If prefill_chunk_size is set, unset it: "
+                "this release of transformers cannot use it after a cache."
+            )
+        if cache.next_padding is not None:
             live = torch.ones_like(ids, dtype=torch.bool)
             live[:, 0] = ids[:, 0] != cache.next_padding.to(ids.device)
-            inputs["attention_mask"] = narrow_mask(inputs.get("attention_mask"), live, cache.get_seq_length())
+            inputs["attention_mask"] = narrow_mask(mask, live, past)
         return inputs
 
     def _sample(self, *args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,7 @@ def read_chat(conversation: Any, call_options: Collection[str]) -> Chat:
     chat = Chat([copy_message(message) for message in getattr(conversation, "messages", conversation)], [], [])
     for message in sorted(chat.messages, key=lambda message: message["role"] != "system"):
         content, role = message.get("content"), message["role"]
-        if role == "tool" and not (isinstance(content, list | tuple) and any(map(_media_kind, content))):
+        if role == "tool" and not (isinstance(content, list | tuple) and any(map(_holds_media, content))):
             continue  # any other result is data
         if not isinstance(content, str | list | tuple | None):
             raise TypeError(f"The content of a message is a string or a list of parts, not {type(content).__name__}.")
@@ -42,6 +42,10 @@ def copy_message(message: Any) -> dict[str, Any]:
 
 def _media_kind(part: Any) -> str | None:
     return MEDIA_KINDS.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+
+
+def _holds_media(part: Any) -> bool:
+    return _media_kind(part) is not None and (part["type"] in part or "base64" in part)
 
 
 def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) -> dict[str, Any]:

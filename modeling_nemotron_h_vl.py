@@ -126,7 +126,8 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         if embeds.shape[1] <= 1 and not media.has_pixels:  # a decoding step, where the model may have chosen any token
             return embeds, None
 
-        (batch, length), past = input_ids.shape, 0 if cache is None else cache.get_seq_length() - covered
+        batch, length = input_ids.shape
+        past = 0 if cache is None else cache.get_seq_length() - covered
         live = live_positions(attention_mask, batch, past, length)
         live = torch.ones_like(input_ids, dtype=torch.bool) if live is None else live.to(input_ids.device)
         images, videos = (
@@ -226,7 +227,8 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
             return super().generate(inputs_embeds=self._embed(None, mask, inputs_embeds, media, None)[0], **options)
 
         cache = given_cache(options.get("past_key_values"), options.get("cache"))
-        end, cached = (input_ids if mask is None else mask).shape[-1], 0 if cache is None else cache.get_seq_length()
+        cached = 0 if cache is None else cache.get_seq_length()
+        end = (input_ids if mask is None else mask).shape[-1]
         if cached and end <= cached:
             raise ValueError(
                 f"The cache holds {cached} positions, and the input only {end}. Pass the whole sequence so far, with "
@@ -254,12 +256,14 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         if prompt_embeds is None or remaining <= 0:
             return inputs
         ids = inputs.pop("input_ids")
-        inputs["inputs_embeds"] = embeds = prompt_embeds[:, -remaining:][:, : ids.shape[1]]
+        start = prompt_embeds.shape[1] - remaining  # they end with the prompt, and begin after the given cache
+        fed = slice(start, start + ids.shape[1])
+        inputs["inputs_embeds"] = embeds = prompt_embeds[:, fed]
         if generated := ids.shape[1] - embeds.shape[1]:
             more = self.get_input_embeddings()(ids[:, remaining:])
             inputs["inputs_embeds"] = torch.cat([embeds, more.to(embeds)], dim=1)
         if prompt_kept is not None:
-            kept = F.pad(prompt_kept[:, -remaining:][:, : ids.shape[1]], (0, generated), value=True)
+            kept = F.pad(prompt_kept[:, fed], (0, generated), value=True)
             inputs["attention_mask"] = narrow_mask(inputs.get("attention_mask"), kept, past)
         return inputs
 

@@ -255,7 +255,8 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
             prompts = list(map(delimit_answers, prompts, answers))
         if protects:
             prompts = list(map(controls.mark_typed, prompts))
-        images, videos = [chat.images for chat in chats], [chat.videos for chat in chats]
+        images = [chat.images for chat in chats]
+        videos = [[video for source in chat.videos for video in each_video(source)] for chat in chats]
         output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _decoded)
         return output if return_dict else output["input_ids"]
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,7 +20,9 @@ CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,ivf,yuv
 STATE_THEIR_DURATION = ("mov", "matroska", "avi")  # for the others, FFmpeg estimates it
 DURATION_SLACK_SECONDS = 0.25
 GIF_END = b"\0;"
-PACKET = np.dtype([("pts", np.int64), ("has_pts", bool), ("is_key", bool), ("is_shown", bool)])
+PACKET = np.dtype([("pts", "i8"), ("dts", "i8"), ("duration", "i8"), ("is_key", "?"), ("is_shown", "?")])
+INTRA_PICTURE = 1
+NO_TIME = np.iinfo(np.int64).min
 
 
 class UnknownFormatError(OSError):
@@ -37,35 +40,40 @@ class VideoFile:
         with self._opened() as (container, stream):
             if stream.codec_context.width:
                 check_size(stream.codec_context.width, stream.codec_context.height, limits)
-            self._end = 0
-            self.packets = packets = np.fromiter(self._scan(container, stream), PACKET)
-            tick, rate = stream.time_base, float(stream.guessed_rate or stream.average_rate or 0)
-            self.is_timed = bool(packets["has_pts"].all() and packets["is_key"].any())
+            self.packets = packets = _read_packets(container, stream, file)
+            tick, rate = stream.time_base, stream.guessed_rate or stream.average_rate
+            # Whether each packet says when it is shown. FFmpeg guesses that for AVI, and guesses wrongly.
+            self.is_timed = container.format.name != "avi" and NO_TIME not in packets["pts"] and packets["is_key"].any()
         with self._opened() as (container, stream):
             if self.is_timed:
+                _join_restarts(packets)
                 # What comes before the first key frame cannot be decoded.
-                shown = packets["is_shown"] & (packets["pts"] >= packets["pts"][packets["is_key"]][0])
-                self.ticks = np.unique(packets["pts"][shown])
-            else:  # as in AVI and raw streams, whose rate is constant
-                self.ticks = np.arange(sum(1 for _ in container.decode(stream)))
-            if not len(self.ticks) or not (self.is_timed or rate):
+                shown = packets[packets["is_shown"] & (packets["pts"] >= packets["pts"][packets["is_key"]][0])]
+                self.ticks, end = np.unique(shown["pts"]), (shown["pts"] + shown["duration"]).max(initial=0)
+            else:
+                count, end = sum(1 for _ in container.decode(stream)), 0
+                self.ticks = packets["dts"]
+                if count != len(packets) or NO_TIME in self.ticks or (np.diff(self.ticks) <= 0).any():
+                    self.ticks, tick = np.arange(count), rate and 1 / rate
+            if not len(self.ticks) or not tick:
                 raise OSError("it has no frames, or no times for them")
-        seconds = float(tick) if self.is_timed else 1 / rate
-        self.times = (self.ticks - self.ticks[0]) * seconds
-        self.duration = float((max(self._end if self.is_timed else 0, self.ticks[-1] + 1) - self.ticks[0]) * seconds)
+        self.times = (self.ticks - self.ticks[0]) * float(tick)
+        self.duration = float(max(end, self.ticks[-1] + 1) - self.ticks[0]) * float(tick)
 
     def read(self, indices: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
         """(place in `indices`, RGB values) for these frames, one at a time."""
-        places = {int(self.ticks[index]): place for place, index in enumerate(indices)}
-        with self._opened() as (container, stream):
-            stream.thread_type = "AUTO"
-            frames = self._decode(container, stream, list(places)) if self.is_timed else container.decode(stream)
-            for number, frame in enumerate(frames):
-                if (place := places.pop(frame.pts if self.is_timed else number, None)) is not None:
-                    check_size(frame.width, frame.height, self.limits)
-                    yield place, _as_played(frame)
-                if not places:
-                    return
+        places = {int(self.ticks[index]) if self.is_timed else index: place for place, index in enumerate(indices)}
+        # Frames that skipping fails to reach get a straight run.
+        for skips in (True, False) if self.is_timed else (False,):
+            needed = self._packets_for(list(places)) if skips else np.ones(len(self.packets), bool)
+            with self._opened() as (container, stream):
+                for number, frame in enumerate(self._decode(container, stream, needed)):
+                    if (place := places.pop(frame.pts if self.is_timed else number, None)) is not None:
+                        check_size(frame.width, frame.height, self.limits)
+                        yield place, _as_played(frame)
+                    if not places:
+                        return
+        with self.file.reading("video"):
             raise OSError(f"it is damaged at {self.times[indices[min(places.values())]]:.2f} s")
 
     @contextmanager
@@ -90,41 +98,63 @@ class VideoFile:
                     raise OSError("it has no video track that FFmpeg decodes")
                 yield container, streams[0]
 
-    def _scan(self, container: Any, stream: Any) -> Iterator[tuple[int, bool, bool, bool]]:
-        """The video's packets, without decoding them. Most demuxers take a file that is cut off without a word."""
-        reached, longest_frame, count, is_whole = 0.0, 0.0, 0, True
-        for packet in container.demux():
-            if not packet.size:
-                continue
-            end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
-            reached = max(reached, end * float(packet.time_base))
-            if packet.stream_index == stream.index:
-                longest_frame = max(longest_frame, (end - self._end) * float(packet.time_base) if count else 0)
-                self._end, count, is_whole = max(self._end, end), count + 1, not packet.is_corrupt
-                yield packet.pts or 0, packet.pts is not None, packet.is_keyframe, not packet.is_discard
-        if container.format.name == "gif":
-            is_whole = _gif_is_whole(self.file)
-        # A screen recording may hold its last frame for long, and not say so.
-        promised = (container.duration or 0) / 1e6 if container.format.name.startswith(STATE_THEIR_DURATION) else 0
-        if count != stream.frames and reached < promised - longest_frame - DURATION_SLACK_SECONDS:
-            raise OSError(f"it is cut off at {reached:.2f} of {promised:.2f} s")
-        if not is_whole:
-            raise OSError(f"it is cut off at {reached:.2f} s")
-
-    def _decode(self, container: Any, stream: Any, ticks: list[int]) -> Iterator[Any]:
-        """Feed the decoder from the key frame before each wanted frame up to that frame. This needs no seeking."""
+    def _packets_for(self, ticks: list[int]) -> np.ndarray:
+        """For each packet, whether it lies between one of these frames and the key frame before it."""
         pts, keys = self.packets["pts"], np.flatnonzero(self.packets["is_key"])
-        needed = np.zeros(len(pts) + 1, bool)
+        needed = np.zeros(len(pts), bool)
         for index in np.flatnonzero(np.isin(pts, ticks)).tolist():
             # A frame that is shown before the last key frame refers to the frames before that one.
             needed[keys[(keys <= index) & (pts[keys] <= pts[index])].max(initial=0) : index + 1] = True
-        decoder = stream.codec_context
+        return needed
+
+    def _decode(self, container: Any, stream: Any, needed: np.ndarray) -> Iterator[Any]:
+        """Feed the decoder only the needed packets. Seeking would be inexact in several containers."""
+        stream.thread_type, decoder = "AUTO", stream.codec_context
+        restart = None  # after a gap, the time of the key frame that has to come out first
         for index, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
-            if needed[index]:
-                yield from decoder.decode(packet)
-                if not needed[index + 1]:
-                    yield from decoder.decode(None)
-                    decoder.flush_buffers()
+            if not needed[index]:
+                continue
+            if self.is_timed:
+                packet.pts = int(self.packets["pts"][index])
+            if index and not needed[index - 1]:
+                decoder.flush_buffers()
+                restart = packet.pts
+            ends_run = not needed[index + 1 : index + 2].any()
+            for frame in decoder.decode(packet) + (decoder.decode(None) if ends_run else []):
+                if restart is not None and frame.pts >= restart:
+                    if (frame.pts, frame.pict_type) != (restart, INTRA_PICTURE):
+                        return  # with intra refresh, a "key frame" is no whole picture
+                    restart = None
+                yield frame
+
+
+def _read_packets(container: Any, stream: Any, file: MediaFile) -> np.ndarray:
+    """The video's packets, without their data. Most demuxers take a file that is cut off without a word."""
+    rows, reached, is_whole = array("q"), 0.0, True  # a list of tuples would take 20 MB for an hour
+    for packet in (packet for packet in container.demux() if packet.size):
+        pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
+        reached = max(reached, ((pts or dts or 0) + duration) * float(packet.time_base))
+        if packet.stream_index == stream.index:
+            times = (NO_TIME if time is None else time for time in (pts, dts))
+            rows.extend((*times, duration, packet.is_keyframe, not packet.is_discard))
+            is_whole = not packet.is_corrupt
+    packets = np.frombuffer(rows, [(name, "i8") for name in PACKET.names or ()]).astype(PACKET)
+
+    if container.format.name.startswith(STATE_THEIR_DURATION) and len(packets) != stream.frames:
+        # A screen recording may hold its last frame as long as any other, and not say so.
+        gaps = np.diff(np.sort(packets["pts"][packets["pts"] != NO_TIME])) * float(stream.time_base)
+        if reached + gaps.max(initial=0) + DURATION_SLACK_SECONDS < (promised := (container.duration or 0) / 1e6):
+            raise OSError(f"it is cut off at {reached:.2f} of {promised:.2f} s")
+    if not (_gif_is_whole(file) if container.format.name == "gif" else is_whole):
+        raise OSError(f"it is cut off at {reached:.2f} s")
+    return packets
+
+
+def _join_restarts(packets: np.ndarray) -> None:
+    """In recordings that were joined end to end, the clock goes back at a key frame. Make it run on instead."""
+    pts = packets["pts"]
+    for index in np.flatnonzero(packets["is_key"][1:] & (pts[1:] < pts[:-1])) + 1:
+        pts[index:] += (pts[:index] + packets["duration"][:index].clip(min=1)).max() - pts[index]
 
 
 def _gif_is_whole(file: MediaFile) -> bool:

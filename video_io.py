@@ -10,13 +10,28 @@ import re
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 from transformers.video_utils import VideoMetadata
 
-FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".ppm", ".pgm")
+FRAME_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".heic",
+    ".heif",
+    ".ppm",
+    ".pgm",
+)
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -63,13 +78,16 @@ def frame_paths(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (_words_and_numbers(path.stem), path.name))
 
 
-def _words_and_numbers(name: str) -> list[str | int]:
-    return [int(part) if index % 2 else part.casefold() for index, part in enumerate(re.split(r"(\d+)", name))]
+def _words_and_numbers(name: str) -> list[str | Decimal]:
+    return [
+        Decimal(part) if index % 2 else part.casefold() for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))
+    ]
 
 
 def as_shown(image: Image.Image) -> Image.Image:
     """A new RGB image, as a viewer would show this one: upright, and on white where it is transparent."""
-    image.load()  # a TIFF turns itself as it loads
+    _load(image)
+    is_16_bit = image.mode.startswith("I;16") or image.format == "PPM"
     turn = None
     # Damaged EXIF data does not keep a viewer from showing a photograph. Pillow's exif_transpose fails on it.
     with suppress(SyntaxError, TypeError, ValueError, struct.error):
@@ -78,16 +96,28 @@ def as_shown(image: Image.Image) -> Image.Image:
     for key in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):  # or it would be turned again
         image.info.pop(key, None)
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+        image = _to_8_bits(image, is_16_bit)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def _load(image: Image.Image) -> None:
+    """A TIFF turns itself as it loads. Pillow scrambles it if it also maps the file, which needs the file's name."""
+    name = vars(image).get("filename")
+    if image.format == "TIFF" and name:
+        vars(image)["filename"] = ""
+    try:
+        image.load()
+    finally:
+        if name:
+            vars(image)["filename"] = name
+
+
+def _to_8_bits(image: Image.Image, is_16_bit: bool) -> Image.Image:
     """Pillow's own conversion of deep greyscale clips it. Mode I holds 8-bit or 16-bit values, and does not say."""
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 255 if image.mode == "I" and values.max() <= 255 else 65535
+    white = 1 if image.mode == "F" else 65535 if is_16_bit or values.max() > 255 else 255
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(
             f"Its values run from {values.min():g} to {values.max():g}, so black and white are not known. Scale "

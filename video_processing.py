@@ -38,14 +38,18 @@ class Sampling:
         """Indices into ascending `times`, which start at 0. Without `fps` or `num_frames`, as many as allowed."""
         if fps is not None and self.num_frames is None:
             # The slack keeps a rounded duration from adding a sample.
-            count = max(1, math.ceil((duration - 0.002) * fps))
-            if count <= self.max_frames:
-                return sorted(set(_nearest(times, np.arange(count) / fps).tolist()))
+            samples = (duration - 0.002) * fps
+            if samples <= self.max_frames:
+                return sorted(set(_nearest(times, np.arange(max(1, math.ceil(samples))) / fps).tolist()))
         count = min(self.num_frames or self.max_frames, len(times))
-        # Where the frame rate varies, several moments can share their nearest frame. They take its neighbours.
-        order, nearest = np.arange(count), _nearest(times, np.linspace(0, times[-1], count))
-        indices: list[int] = (np.maximum.accumulate(nearest - order).clip(max=len(times) - count) + order).tolist()
-        return indices
+        return _make_distinct(_nearest(times, np.linspace(0, times[-1], count)), len(times))
+
+
+def _make_distinct(indices: np.ndarray, total: int) -> list[int]:
+    """Where the frame rate varies, several moments can share their nearest frame. They take its neighbours."""
+    rank = np.arange(len(indices))
+    skipped = np.maximum.accumulate(indices - rank).clip(max=total - len(indices))  # frames left out before each
+    return [int(index) for index in rank + skipped]
 
 
 def _nearest(times: np.ndarray, moments: np.ndarray) -> np.ndarray:

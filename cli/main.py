@@ -48,13 +48,17 @@ LIMIT_FLAGS = {
 }
 
 
-def add_media_flags(parser: argparse.ArgumentParser) -> None:
+def add_media_flags(parser: argparse.ArgumentParser, has_prompt: bool = True) -> None:
     media, limits = parser.add_argument_group("images and videos"), parser.add_argument_group("limits")
+    sampling = media.add_mutually_exclusive_group()
     for name, (kind, text) in MEDIA_FLAGS.items():
-        media.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text)
+        group = sampling if name in ("fps", "num_frames") else media
+        group.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text)
     text = "share of a video's tokens to drop (default: the model's)"
     media.add_argument("--video-pruning-rate", metavar="RATE", type=RATE, help=text)
     for name, (kind, text) in LIMIT_FLAGS.items():
+        if name == "max_prompt_tokens" and not has_prompt:
+            continue
         default = f" (default: {getattr(Limits, name):,.0f})"
         limits.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text + default)
 
@@ -85,7 +89,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     text = MODEL_HELP + "; with --output, shades the tokens that pruning drops (default: the 12B model's sizes)"
     tiles.add_argument("--model", metavar="NAME_OR_FOLDER", help=text)
-    add_media_flags(tiles)
+    add_media_flags(tiles, has_prompt=False)
 
     add_command("info", "show versions, the device and the kernels in use")
     return parser

@@ -36,6 +36,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
         drawing = _show_image(Image.fromarray(Picture(part["image"], limits).read()), images, limits)
     else:
         video = Video(part["video"], None, Sampling(limits, args.fps, args.num_frames), limits)
+        limits.enforce("max_total_tiles", len(video), f"The video has {len(video)} sampled frames")
         drawing = _show_video(video, images, checkpoint, args)
     if args.output and drawing:
         drawing.save(args.output)

@@ -72,7 +72,15 @@ def test_what_has_no_rendering_is_refused(processor, message, complaint):
 
 
 @pytest.mark.parametrize(
-    "result", [[text("a"), {"type": "row", "id": 1}], [{"type": "text", "size": 1}], {"a": 1}, 3, []]
+    "result",
+    [
+        [text("a"), {"type": "row", "id": 1}],
+        [{"type": "text", "size": 1}],
+        [{"type": "video", "title": "a"}],
+        {"a": 1},
+        3,
+        [],
+    ],
 )
 def test_a_tool_result_that_is_not_all_text_parts_is_json(processor, result):
     rendered = processor.apply_chat_template([says("assistant", "", tool_calls=[{"name": "f"}]), says("tool", result)])

@@ -86,6 +86,11 @@ def test_damaged_exif_data(pixels, kind):
         assert (pixels(encoded(Image.fromarray(stored), kind, exif=exif)) - pixels(SCENE)).abs().mean() < 0.06
 
 
+def test_a_turned_tiff_that_the_caller_opened(pixels, tmp_path):
+    Image.fromarray(STORED[6](SCENE[..., 0])).save(tmp_path / "scan.tif", tiffinfo={ORIENTATION: 6})
+    assert torch.equal(pixels(Image.open(tmp_path / "scan.tif")), pixels(SCENE[..., 0]))
+
+
 def test_lossless_formats_and_modes_are_exact(pixels):
     ink, photo = Image.fromarray(INK), picture(0, 40, 30)
     for kind in ("PNG", "BMP", "TIFF", "GIF"):
@@ -129,6 +134,7 @@ def test_deep_greyscale_is_scaled(pixels):
     sources += [encoded(Image.fromarray(values), "TIFF") for values in (deep.astype(">u2"), ramp / np.float32(255))]
     for source in (*sources, Image.fromarray(deep), Image.fromarray(deep.astype(np.int32))):
         assert torch.equal(pixels(source), pixels(ramp))
+    assert torch.equal(pixels(encoded(Image.new("I;16", (4, 4), 100), "PPM")), pixels(Image.new("L", (4, 4))))
 
 
 @pytest.mark.parametrize(("size", "tiles"), [((1, 1), 1), ((20000, 2), 13), ((2, 20000), 13)])

@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from support import assert_close, clip, count_calls, picture
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
@@ -14,6 +16,7 @@ from nemotron_h_vl.evs import select_tokens
 
 WITH_LOGITS = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 PAD = 0
+CHUNKS_AFTER_CACHE = Version(transformers.__version__) >= Version("5.27")
 
 
 def plain_selection(video, rate):
@@ -90,7 +93,9 @@ def test_each_row_of_any_mix_equals_its_solo_uncached_run(model, processor, seed
             **WITH_LOGITS,
             cache=cache,
             video_pruning_rate=rate,
-            prefill_chunk_size=rng.choice((None, None, 5)),
+            prefill_chunk_size=rng.choice(
+                (None, None, 5 if CHUNKS_AFTER_CACHE or not cache.get_seq_length() else None)
+            ),
             stopping_criteria=[EndsAfter([ids.shape[1] + count for count in counts])],
             pad_token_id=PAD,
             suppress_tokens=list(range(10)),
@@ -198,6 +203,13 @@ def test_beams_in_either_turn(model, processor, inputs, first, second):
     whole = second_turn(processor, inputs, turn.sequences) | WITH_LOGITS | second
     got, want = model.generate(**whole, cache=turn[CACHE_NAME]), model.generate(**whole)
     assert_close(torch.stack(got.logits), torch.stack(want.logits))
+
+
+@pytest.mark.skipif(not transformers.__version__.startswith("5.17."), reason="a fault of transformers 5.17")
+def test_chunks_after_a_cache_are_refused_where_transformers_gets_them_wrong(model, processor, inputs):
+    turn = model.generate(**inputs, **WITH_LOGITS)
+    with pytest.raises(ValueError, match="prefill_chunk_size"):
+        model.generate(**second_turn(processor, inputs, turn.sequences), cache=turn[CACHE_NAME], prefill_chunk_size=3)
 
 
 def test_a_copied_cache_serves_several_questions_and_only_new_positions_are_computed(model, processor, inputs):

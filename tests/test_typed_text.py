@@ -125,6 +125,7 @@ def test_messages_in_openais_form_equal_transformers_form_and_are_left_unchanged
         (says("assistant", IMAGE), "no image in a message of the role 'assistant'"),
         (says("tool", VIDEO), "no video in a message of the role 'tool'"),
         (says("user", VIDEO | {"fps": 1}), "fps is an option of the call"),
+        (says("user", {"type": "video", "video": "a.png"}), "stands where a video should"),
         (says("user", {"type": "image"}), "1 <image> placeholder.* but 0 image"),
         (says("user", "caf\udce9"), "no character"),
         ({"content": "Hi"}, "a role"),

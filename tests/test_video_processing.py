@@ -16,6 +16,7 @@ from transformers.video_utils import VideoMetadata
 from video_samples import CODECS, av, frame_numbers, numbered_frame, write_video
 
 from nemotron_h_vl import video_io
+from nemotron_h_vl.video_files import VideoFile
 
 FRAME = "<img><video><video><video><video></img>\n"
 
@@ -103,7 +104,8 @@ def test_times_do_not_drift(processor, tmp_path, suffix):
         ("longer-sound.webm", {"audio_seconds": 13}),
         ("late-start.mkv", {"output_ts_offset": "50"}),
         ("late-start.ts", {"output_ts_offset": "50"}),
-        ("b-frames.avi", {"codec": "libx264"}),
+        ("b-frames.avi", {"codec": "libx264", "settings": {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}}),
+        ("intra-refresh.mp4", {"settings": {"x264-params": "intra-refresh=1:keyint=8:scenecut=0"}}),
     ],
 )
 def test_any_choice_of_frames_is_decoded_exactly(processor, tmp_path, name, options):
@@ -111,6 +113,26 @@ def test_any_choice_of_frames_is_decoded_exactly(processor, tmp_path, name, opti
     for count in (1, 2, 4, 10, 34, 100):
         numbers = np.linspace(0, 99, count).astype(int)
         assert sampled(processor, file, num_frames=count) == (numbers.tolist(), seconds(numbers / 10))
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".webm", ".ts"])
+def test_only_the_stretches_before_sampled_frames_are_decoded(processor, tmp_path, monkeypatch, suffix):
+    file, decode, decoded = write_video(tmp_path / f"a{suffix}", 600), VideoFile._decode, []
+    monkeypatch.setattr(VideoFile, "_decode", lambda *args: (decoded.append(1) or frame for frame in decode(*args)))
+    assert sampled(processor, file, num_frames=2)[0] == [0, 599]
+    assert len(decoded) <= 2 * 24  # the distance between key frames
+
+
+def test_recordings_joined_end_to_end_run_on(processor, tmp_path):
+    parts = [write_video(tmp_path / f"{n}.ts", [numbered_frame(20 * n + m) for m in range(20)]) for n in range(3)]
+    joined = b"".join(part.read_bytes() for part in parts)
+    assert sampled(processor, joined) == (list(range(0, 60, 5)), seconds(np.arange(12) / 2))
+
+
+def test_times_in_the_names_of_frames_count_as_numbers(processor, tmp_path):
+    for number, time in enumerate((0, 0.25, 0.5, 2, 10.5)):
+        Image.fromarray(numbered_frame(number)).save(tmp_path / f"t{time}.png")
+    assert sampled(processor, tmp_path)[0] == [0, 1, 2, 3, 4]
 
 
 def test_a_trimmed_file_starts_where_its_edit_list_says(processor, tmp_path):
@@ -171,6 +193,7 @@ def test_colours_follow_the_files_own_matrix(processor, tmp_path):
 def test_at_most_128_frames_spread_over_the_whole_video(processor, tmp_path):
     file, frames = write_video(tmp_path / "a.mp4", 1271), [numbered_frame(number) for number in range(255)]
     assert sampled(processor, file)[0] == list(range(0, 1271, 10))
+    assert sampled(processor, file, fps=1e308)[0] == list(range(0, 1271, 10))
     assert sampled(processor, frames)[0] == list(range(0, 255, 2))
     assert sampled(processor, file, max_frames=3)[0] == [0, 635, 1270]
     assert len(sampled(processor, file, max_frames=300)[0]) == 255
