@@ -16,7 +16,8 @@ from torch import Tensor
 # which a CPU multiplies many times more slowly.
 MIN_LOG_DECAY = -50.0
 # The work inside a chunk grows with its square, and so does the rounding error of its summed decays.
-MAX_CHUNK_SIZE = 64
+# CPU inference is fastest on chunks that fit its caches. A GPU pays for each launch, and autograd keeps each state.
+MAX_CHUNK_SIZE, MAX_CPU_INFERENCE_CHUNK_SIZE = 64, 32
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -46,34 +47,47 @@ def scan(
 
     x (b, l, h, p); dt (b, l, h); A and D (h); B and C (b, l, g, n); state (b, h, p, n), which is left unchanged.
     """
-    y, chunk_size = torch.empty_like(x, memory_format=torch.contiguous_format), min(chunk_size, MAX_CHUNK_SIZE)
+    is_cpu_inference = x.is_cpu and not torch.is_grad_enabled()
+    chunk_size = min(chunk_size, MAX_CPU_INFERENCE_CHUNK_SIZE if is_cpu_inference else MAX_CHUNK_SIZE)
+    y, groups = torch.empty_like(x, memory_format=torch.contiguous_format), B.shape[2]
+    # A copy, laid out so that both products with it are plain row-major ones.
+    state = rearrange(state, "b (g r) p n -> (b g) n r p", g=groups).clone(memory_format=torch.contiguous_format)
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, x.shape[1], chunk_size):
             chunk = slice(start, start + chunk_size)
             x_, dt_, B_, C_ = (_widen(tensor[:, chunk]) for tensor in (x, dt, B, C))
-            y[:, chunk], state = _scan_chunk(x_, dt_, A, B_, C_, D, state)
-    return y, state
+            y.unflatten(2, (groups, -1))[:, chunk], state = _scan_chunk(x_, dt_, A, B_, C_, D, state)
+    return y, rearrange(state, "(b g) n r p -> b (g r) p n", g=groups).contiguous()
 
 
 def _scan_chunk(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Within a chunk the recurrence is a masked attention: position l reads position s with weight C_l B_s decay."""
-    (batch, length, _, head_dim), groups = x.shape, B.shape[2]
+    """Within a chunk the recurrence is a masked attention: position l reads position s with weight C_l B_s decay.
+
+    The state is (b g, n, r, p), and y is (b, l, g, r, p).
+    """
+    batch, _, groups, _ = B.shape
     B, C = (rearrange(tensor, "b l g n -> (b g) l n") for tensor in (B, C))
-    x = rearrange(x, "b l (g r) p -> (b g) l r p", g=groups)
+    x = rearrange(x, "b l (g r) p -> (b g) l r p", g=groups).clone(memory_format=torch.contiguous_format)
     dt, log_decay = (rearrange(tensor, "b l (g r) -> (b g) r l", g=groups).contiguous() for tensor in (dt, dt * A))
     log_decay = log_decay.cumsum(-1)  # from the chunk's start
-    state = rearrange(state, "b (g r) p n -> (b g) r p n", g=groups)
 
-    weights = _decay(log_decay[..., :, None] - log_decay[..., None, :]) * ((C @ B.mT).tril()[:, None] * dt[:, :, None])
+    weights = _decay(log_decay[..., :, None] - log_decay[..., None, :])
+    weights = _scale(_scale(weights, (C @ B.mT).tril()[:, None]), dt[:, :, None])
     weights.diagonal(dim1=-2, dim2=-1).add_(D.view(groups, -1, 1).repeat(batch, 1, 1))
-    carried = (C @ state.flatten(1, 2).mT).view(-1, length, *x.shape[2:])
+    carried = (C @ state.flatten(2)).unflatten(2, state.shape[2:])
     y = (weights @ x.transpose(1, 2)).addcmul_(carried.transpose(1, 2), _decay(log_decay)[..., None])
 
-    left_at_end = x * (dt * _decay(log_decay[..., -1:] - log_decay)).mT[..., None]
-    state = (state * _decay(log_decay[..., -1, None, None])).flatten(1, 2).baddbmm_(left_at_end.flatten(2).mT, B)
-    return rearrange(y, "(b g) r l p -> b l (g r) p", g=groups), state.view(batch, -1, head_dim, B.shape[-1])
+    left_at_end = _scale(x, (dt * _decay(log_decay[..., -1:] - log_decay)).mT[..., None])
+    state = _scale(state, _decay(log_decay[:, None, :, -1:]))
+    state.flatten(2).baddbmm_(B.mT, left_at_end.flatten(2))
+    return rearrange(y, "(b g) r l p -> b l g r p", g=groups), state
+
+
+def _scale(x: Tensor, factor: Tensor) -> Tensor:
+    """In place, unless autograd needs x. Fresh memory would cost more than the arithmetic."""
+    return x * factor if torch.is_grad_enabled() else x.mul_(factor)
 
 
 def _decay(log_decay: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """What the benchmarks share: the hardware's name, a timer and peak memory."""
 
+import multiprocessing
 import platform
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -28,15 +31,21 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def median_seconds(function: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """After one run to warm up."""
-    function()
-    times = []
-    for _ in range(repeats):
-        start = clock(device)
-        function()
-        times.append(clock(device) - start)
-    return statistics.median(times)
+def median_seconds(functions: Sequence[Callable[[], object]], device: torch.device, repeats: int) -> list[float]:
+    """After one round to warm up. The functions take turns, so that a change in the machine's speed hits all alike."""
+    times: list[list[float]] = [[] for _ in functions]
+    for _ in range(repeats + 1):
+        for function, own in zip(functions, times, strict=True):
+            start = clock(device)
+            function()
+            own.append(clock(device) - start)
+    return [statistics.median(own[1:]) for own in times]
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For measuring memory: a process's peak never falls."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def peak_bytes(device: torch.device) -> int:

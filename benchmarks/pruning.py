@@ -5,6 +5,8 @@ This is the time of `generate` to its first token, less the tower and the projec
 python benchmarks/pruning.py [--frames 16] [--rate 0.75] [--layers 'M-M*-' | --layers all] [--device cpu]
 """
 
+from functools import partial
+
 import torch
 from full_width import AS_INPUTS, build, make_parser, photograph
 from measure import median_seconds
@@ -27,19 +29,20 @@ def main() -> None:
     inputs = processor.apply_chat_template([{"role": "user", "content": content}], **AS_INPUTS, fps=2).to(args.device)
     features = model.extract_feature(inputs.pixel_values_videos)
     model.extract_feature = lambda _: features
-    fed = []
-    model.language_model.backbone.layers[0].register_forward_pre_hook(lambda _, given: fed.append(given[0].shape[1]))
+    positions = dict.fromkeys((0, args.rate), 0)
 
-    results = []
-    for rate in (0, args.rate):
-        fed.clear()
-        repeats = 5 if args.device.type == "cuda" else 2
-        seconds = median_seconds(
-            lambda rate=rate: model.generate(**inputs, video_pruning_rate=rate, max_new_tokens=1), args.device, repeats
-        )
-        results.append((sum(fed) // (repeats + 1), seconds))
-        print(f"rate {rate:<5} {results[-1][0]} positions, {seconds:.3f} s")
-    token_ratio, speed_up = (whole / pruned for whole, pruned in zip(*results, strict=True))
+    def prefill(rate: float) -> None:
+        fed = []
+        first_layer = model.language_model.backbone.layers[0]
+        with first_layer.register_forward_pre_hook(lambda _, given: fed.append(given[0].shape[1])):
+            model.generate(**inputs, video_pruning_rate=rate, max_new_tokens=1)
+        positions[rate] = sum(fed)
+
+    repeats = 5 if args.device.type == "cuda" else 2
+    times = median_seconds([partial(prefill, rate) for rate in positions], args.device, repeats)
+    for (rate, count), seconds in zip(positions.items(), times, strict=True):
+        print(f"rate {rate:<5} {count} positions, {seconds:.3f} s")
+    token_ratio, speed_up = positions[0] / positions[args.rate], times[0] / times[1]
     print(
         f"speed-up   {speed_up:.2f}, which is {speed_up / token_ratio:.0%} of the ratio of positions, {token_ratio:.2f}"
     )

@@ -3,17 +3,15 @@
 python benchmarks/video_memory.py
 """
 
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
 from full_width import photograph
-from measure import describe, peak_bytes
+from measure import describe, in_new_process, peak_bytes
 from transformers import AutoTokenizer
 
 from nemotron_h_vl import NemotronNanoVLV2ImageProcessor, NemotronNanoVLV2Processor, demo, register
@@ -49,12 +47,6 @@ def process(path: Path) -> tuple[int, int, int, float]:
     before, start = peak_bytes(CPU), time.perf_counter()
     frames = len(processor(text="<video>", videos=path, return_tensors="pt").pixel_values_videos)
     return frames, peak_bytes(CPU), peak_bytes(CPU) - before, time.perf_counter() - start
-
-
-def in_new_process(function, *arguments):
-    """A process's peak memory never falls."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:

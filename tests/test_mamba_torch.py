@@ -35,6 +35,11 @@ def test_scan_and_its_gradients_follow_the_recurrence(length, chunk_size, groups
     for one, other in zip(got, want, strict=True):
         assert_close(one, other)
 
+    with torch.no_grad():  # works in place, but not on the inputs
+        for one, other in zip(mamba_torch.scan(*ours, chunk_size), want, strict=True):
+            assert_close(one, other)
+    assert all(torch.equal(one.double(), other) for one, other in zip(ours, exact, strict=True))
+
     seeds = [torch.randn_like(output) for output in want]
     gradients = torch.autograd.grad(got, ours, [seed.float() for seed in seeds])
     for one, other in zip(gradients, torch.autograd.grad(want, exact, seeds), strict=True):
