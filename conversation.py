@@ -1,6 +1,7 @@
 """A chat that computes only what each turn adds."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from .evs import check_pruning_rate
 from .hybrid_cache import NemotronHCache
 from .image_processing import each_image
 from .messages import copy_message
+from .processing_nemotron_h_vl import MEDIA_OPTIONS
 from .replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls
 from .video_processing import each_video
 
 TURN_TOKEN = "<SPECIAL_11>"
+THINK_FLAG = re.compile("(?<!<)/think|/think(?!>)")  # any but that of </think>
 MAX_ANSWER_TOKENS, MAX_THINKING_TOKENS = 1024, 16384
 # The processor's outputs that list media in order, so that a longer history only appends to them.
 MEDIA_KEYS = ("pixel_values", "num_patches", "pixel_values_videos", "video_num_frames")
@@ -52,6 +55,10 @@ class Conversation:
         think: bool | None = None,
         **options: Any,
     ) -> None:
+        if misplaced := ", ".join(
+            sorted(options.keys() - MEDIA_OPTIONS - {"chat_template", "sanitize_control_tokens"})
+        ):
+            raise TypeError(f"{misplaced} is not an option for images or videos. Options of generate go to ask().")
         self.model, self.processor, self.messages = model, processor, list(messages)
         self.tools, self.think, self.options = tools, think, options
         self._snapshot: Snapshot | None = None
@@ -75,6 +82,8 @@ class Conversation:
         self, added: list[Any], think: bool | None = None, video_pruning_rate: float | None = None, **options: Any
     ) -> Reply:
         model, tokenizer = self.model, self.processor.tokenizer
+        if misplaced := ", ".join(sorted(options.keys() & MEDIA_OPTIONS)):
+            raise TypeError(f"{misplaced} holds for the whole conversation. Pass it to Conversation().")
         settings = options.get("generation_config") or model.generation_config
         if (options.get("num_return_sequences") or settings.num_return_sequences or 1) > 1:
             raise ValueError("A conversation has one reply to each message, so num_return_sequences must be 1.")
@@ -127,14 +136,19 @@ class Conversation:
 
 
 def with_flag(messages: list[Any], think: bool | None) -> list[Any]:
-    """The last flag decides, and the template deletes it. So one more changes only the generation prompt."""
+    """The messages with reasoning switched. The template deletes flags, so only the generation prompt changes."""
     if think is None:
         return messages
-    messages = list(map(copy_message, messages))
-    for message in reversed(messages):
-        if message["role"] in ("system", "user"):
-            content = message.get("content") or []
-            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            message["content"] = [*parts, {"type": "text", "text": "/think" if think else "/no_think"}]
-            break
+    messages, flag = list(map(copy_message, messages)), "/think" if think else "/no_think"
+    for message in (message for message in messages if message["role"] in ("system", "user")):
+        content = message.get("content") or []
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        # An earlier /think has to go, because the template refuses one beside a video whatever follows.
+        message["content"] = [*map(_without_think, parts), {"type": "text", "text": flag}]
     return messages
+
+
+def _without_think(part: Any) -> Any:
+    if isinstance(part, Mapping) and isinstance(part.get("text"), str):
+        return {**part, "text": THINK_FLAG.sub("/no_think", part["text"])}
+    return part

@@ -52,7 +52,7 @@ class Picture:
             return _to_rgb(self.source)
         with self._opened() as image:
             if image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
-                warnings.warn(f"Only one frame of an animated {image.format} is used as an image.", stacklevel=2)
+                warnings.warn(f"Only one frame of an animated {image.format} is used as an image.", stacklevel=1)
             is_large = self.size[0] * self.size[1] > (Image.MAX_IMAGE_PIXELS or np.inf)
             with _without_pillows_limit() if is_large else nullcontext():
                 return np.asarray(as_shown(image))

@@ -92,7 +92,9 @@ class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):
         """The limits in force for a call with these options."""
         given = {name: value for name, value in of_call.items() if value is not None or name not in LIMIT_NAMES}
         limits = Limits(**{name: getattr(self, name) for name in LIMIT_NAMES} | given)
-        limits.enforce("max_total_tiles", limits.max_num_tiles, f"max_num_tiles is {limits.max_num_tiles:,}")
+        limits.enforce(
+            "max_total_tiles", limits.max_num_tiles, f"max_num_tiles is {limits.max_num_tiles:,}", "lower max_num_tiles"
+        )
         return limits
 
     def preprocess(

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -67,6 +68,8 @@ class MediaFile:
                 self.path = self._download(source, limits)
             elif self.path is None:
                 self.content = urlopen(source).read()
+            elif isinstance(source, str) and re.match(r"\w\w+://", source):
+                raise OSError("only http, https and data URLs are read")
             elif self.path.exists() and not self.path.is_file():
                 raise OSError("it is a folder" if self.path.is_dir() else "it is not a regular file")
             if not (len(self.content) if self.path is None else self.path.stat().st_size):

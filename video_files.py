@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -56,7 +57,7 @@ class VideoFile:
                 if count != len(packets) or NO_TIME in self.ticks or (np.diff(self.ticks) <= 0).any():
                     self.ticks, tick = np.arange(count), rate and 1 / rate
             if not len(self.ticks) or not tick:
-                raise OSError("it has no frames, or no times for them")
+                raise OSError("it is cut off before its first frame, or has no frame rate")
         self.times = (self.ticks - self.ticks[0]) * float(tick)
         self.duration = float(max(end, self.ticks[-1] + 1) - self.ticks[0]) * float(tick)
 
@@ -143,8 +144,8 @@ def _read_packets(container: Any, stream: Any, file: MediaFile) -> np.ndarray:
     if container.format.name.startswith(STATE_THEIR_DURATION) and len(packets) != stream.frames:
         # A screen recording may hold its last frame as long as any other, and not say so.
         gaps = np.diff(np.sort(packets["pts"][packets["pts"] != NO_TIME])) * float(stream.time_base)
-        if reached + gaps.max(initial=0) + DURATION_SLACK_SECONDS < (promised := (container.duration or 0) / 1e6):
-            raise OSError(f"it is cut off at {reached:.2f} of {promised:.2f} s")
+        if reached + gaps.max(initial=0) + DURATION_SLACK_SECONDS < (container.duration or 0) / 1e6:
+            raise OSError(f"it is cut off at {reached:.2f} s")
     if not (_gif_is_whole(file) if container.format.name == "gif" else is_whole):
         raise OSError(f"it is cut off at {reached:.2f} s")
     return packets
@@ -159,7 +160,7 @@ def _join_restarts(packets: np.ndarray) -> None:
 
 def _gif_is_whole(file: MediaFile) -> bool:
     """Real GIFs may lack their trailer or have bytes after it. Then the last frame has to decode."""
-    with file.open() as source, suppress(OSError, EOFError, IndexError):
+    with file.open() as source, suppress(OSError, EOFError, IndexError, struct.error):
         source.seek(-len(GIF_END), os.SEEK_END)
         if source.read() != GIF_END:
             gif: Any = Image.open(source, formats=["GIF"])

@@ -143,7 +143,10 @@ def each_video(videos: Any) -> Iterator[Any]:
             yield from each_video(item)
     elif _is_frame(videos):
         name = f" ({os.fspath(videos)[:200]!r})" if isinstance(videos, str | os.PathLike) else ""
-        raise ValueError(f"An image{name} stands where a video should. Put the frames of each video in a list.")
+        raise ValueError(
+            f"An image{name} stands where a video should. Put the frames of each video in a list; of "
+            "animated images, only a GIF is a video."
+        )
     elif videos is not None:
         raise TypeError(f"A video is a file, a folder, a list of frames or an array, not {type(videos).__name__}.")
 

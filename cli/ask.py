@@ -1,5 +1,6 @@
 """`nemotron-h-vl ask`: the answer goes to stdout, and everything else to stderr."""
 
+import os
 import time
 from argparse import Namespace
 from typing import Any
@@ -13,6 +14,8 @@ from .output import report
 
 
 def run(args: Namespace, options: dict[str, Any]) -> None:
+    if not args.files and (not args.question.strip() or os.path.isfile(args.question)):  # noqa: PTH113
+        raise ValueError(f'{args.question!r} is not a question. Write: nemotron-h-vl ask "QUESTION" FILE...')
     parts = [attach(file, options) for file in args.files]
     checkpoint = Checkpoint(args.model)
     checkpoint.check_memory()

@@ -1,5 +1,9 @@
 """`nemotron-h-vl chat`: a line is a message or a command. Answers go to stdout, and everything else to stderr."""
 
+# Not pathlib, which raises on a name that is as long as a data URL.
+# ruff: noqa: PTH
+
+import glob
 import os
 import shlex
 import sys
@@ -10,7 +14,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from ..conversation import Conversation, with_flag
+from ..conversation import THINK_FLAG, Conversation, with_flag
 from .answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from .attachments import attach
 from .loading import Checkpoint
@@ -51,13 +55,15 @@ class Chat:
             report(HELP)
         elif command.startswith("/") and command[1:].isalpha() and command != "/think":
             raise ValueError(f"{line!r} is not a command; /help lists them. Put a space first to send it as text.")
+        elif line.startswith(("/", "'/", '"/', "~/")) and os.path.isfile(os.path.expanduser(line.strip("'\""))):
+            self.handle(f"/attach {line}")  # dragged into the terminal
         else:
             self.answer(line)
 
     def answer(self, text: str) -> None:
         conversation, content = self.conversation, [*self.attached, {"type": "text", "text": text}]
         # A flag in this message outranks the switch.
-        think = None if "/think" in text.replace("</think>", "") or "/no_think" in text else conversation.think
+        think = None if THINK_FLAG.search(text) or "/no_think" in text else conversation.think
         messages = with_flag([*conversation.messages, {"role": "user", "content": content}], think)
         thinking, start = is_thinking(conversation.processor, messages), time.perf_counter()
         settings = generation_options(conversation.processor, thinking, self.args.max_new_tokens)
@@ -92,15 +98,26 @@ def _lines(interactive: bool) -> Iterator[str]:
     if interactive:
         with suppress(ImportError):
             import_module("readline")  # gives `input` editing and a history
-    with suppress(EOFError):
-        while (line := input("> " if interactive else "").removeprefix("\ufeff").rstrip()) not in ("/quit", "/exit"):
-            if line:
-                yield line
+    while True:
+        try:
+            line = input("> " if interactive else "").removeprefix("\ufeff").rstrip()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            report("\n/quit or Ctrl-D leaves.")
+            continue
+        if line in ("/quit", "/exit"):
+            return
+        if line:
+            yield line
 
 
 def _file_names(text: str) -> list[str]:
-    """One name as it stands, or several with a shell's quoting."""
+    """One name as it stands, or several with a shell's quoting and wildcards."""
     if not text:
         raise ValueError("/attach needs the name of a file.")
-    names = [text] if os.path.exists(os.path.expanduser(text)) else shlex.split(text)  # noqa: PTH110, PTH111
-    return list(map(os.path.expanduser, names))
+    names = [text] if os.path.exists(os.path.expanduser(text)) else shlex.split(text)
+    names = list(map(os.path.expanduser, names))
+    return [match for name in names for match in ([] if os.path.exists(name) else sorted(glob.glob(name))) or [name]]

@@ -4,12 +4,13 @@ import argparse
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
 from ..media_limits import Limits
-from .output import USER_ERRORS, report_error
+from .output import USER_ERRORS, report_error, report_warning
 
 DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
 MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
@@ -105,7 +106,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = {name: value for name in (*MEDIA_FLAGS, *LIMIT_FLAGS) if (value := getattr(args, name, None))}
     try:
         # Imported late, because torch takes seconds to import and --help should not.
-        import_module(f".{args.command}", __package__).run(args, options)
+        with warnings.catch_warnings():
+            warnings.showwarning = report_warning
+            import_module(f".{args.command}", __package__).run(args, options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough; keep Python from flushing to it at exit

@@ -16,6 +16,10 @@ def report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def report_warning(message: object, *_where: object, **_more: object) -> None:
+    report(f"nemotron-h-vl: warning: {message}")
+
+
 def report_error(error: BaseException) -> None:
     """With the library's options under their names as flags."""
     report("nemotron-h-vl: " + OPTION_NAME.sub(lambda name: "--" + name[0].replace("_", "-"), str(error)))

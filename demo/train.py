@@ -54,7 +54,11 @@ def make_processor(rng: Random) -> NemotronNanoVLV2Processor:
     return NemotronNanoVLV2Processor(
         NemotronNanoVLV2ImageProcessor(image_size=TILE, patch_size=PATCH, max_num_tiles=4),
         PreTrainedTokenizerFast(
-            tokenizer_object=tokenizer, bos_token="<s>", eos_token="<SPECIAL_12>", unk_token="<unk>"
+            tokenizer_object=tokenizer,
+            bos_token="<s>",
+            eos_token="<SPECIAL_12>",
+            unk_token="<unk>",
+            padding_side="left",
         ),
     )
 
@@ -125,7 +129,6 @@ def training_batch(processor: NemotronNanoVLV2Processor, rng: Random, is_late: b
         [messages for messages, _ in chats],
         **AS_INPUTS,
         return_assistant_tokens_mask=True,
-        padding_side="left",
         max_num_tiles=kind if isinstance(kind, int) else rng.choice((1, 4)),
         fps=rng.choice((None, 1, 2, 2)),
     )
@@ -161,7 +164,7 @@ def accuracy(model: NemotronH_Nano_VL_V2, processor: NemotronNanoVLV2Processor, 
     for start in range(0, len(examples), 100):
         part = examples[start : start + 100]
         chats = [[question(example, {"type": "image", "image": example.image})] for example in part]
-        inputs = processor.apply_chat_template(chats, **AS_INPUTS, padding_side="left")
+        inputs = processor.apply_chat_template(chats, **AS_INPUTS)
         new_tokens = model.generate(**inputs, max_new_tokens=16)[:, inputs.input_ids.shape[1] :]
         answers = processor.batch_decode(new_tokens, skip_special_tokens=True)  # type: ignore[no-untyped-call]
         right += sum(answer.strip() == example.answer for answer, example in zip(answers, part, strict=True))

@@ -3,6 +3,7 @@ import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -174,6 +175,20 @@ def test_chat_sends_a_line_that_starts_with_a_space_as_text(monkeypatch, capsys)
     type_in(monkeypatch, " /reset", at_terminal=False)
     assert main(["chat", "--model", "demo", "--max-new-tokens=1"]) == 0
     assert "0 reused" in capsys.readouterr().err
+
+
+def test_chat_takes_a_dragged_file_and_wildcards_and_survives_ctrl_c_at_the_prompt(drawing, monkeypatch, capsys):
+    lines = [KeyboardInterrupt, f"/attach {drawing[:-6]}*", "/detach", f"'{drawing}' ", "What colour is the circle?"]
+    type_in(monkeypatch, at_terminal=True)
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[*lines, EOFError]))
+    assert main(["chat", "--model", "demo"]) == 0
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("1 file(s)")) == ("Blue.\n", 2)
+
+
+def test_ask_notices_a_missing_question(drawing, capsys):
+    assert main(["ask", drawing, "--model", "demo"]) == 1
+    assert "is not a question" in capsys.readouterr().err
 
 
 def test_a_scripted_chat_stops_at_a_mistake(monkeypatch, capsys):

@@ -79,6 +79,20 @@ def test_any_change_to_what_the_cache_holds_starts_again(model, processor, tmp_p
     assert checked(chat, "Third", video_pruning_rate=0).reused_tokens == 0
 
 
+def test_think_false_outranks_earlier_flags_even_beside_a_video(model, processor):
+    chat = Conversation(model, processor)
+    assert chat.ask("Why? /think </think>", max_new_tokens=1).reasoning is not None
+    reply = chat.ask("This?", videos=clip(0, 9, 9, 2), think=False, max_new_tokens=1)
+    assert (reply.reasoning, reply.reused_tokens > 0) == (None, True)
+
+
+def test_a_misplaced_option_is_told_where_to_go(model, processor):
+    with pytest.raises(TypeError, match=r"temperature.*ask\(\)"):
+        Conversation(model, processor, temperature=0.5)
+    with pytest.raises(TypeError, match=r"fps.*Conversation\(\)"):
+        Conversation(model, processor).ask("Hi", fps=1)
+
+
 def test_the_last_answer_can_be_edited_or_made_again(model, processor):
     chat = Conversation(model, processor)
     first = checked(chat, "First", images=picture(0, 9, 9))

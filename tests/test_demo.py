@@ -11,7 +11,9 @@ from nemotron_h_vl.demo import train
 def test_the_demo_is_small_and_reads_its_answers_from_the_image():
     assert sum(file.stat().st_size for file in demo.CHECKPOINT.iterdir()) <= 5_000_000
     model = AutoModelForImageTextToText.from_pretrained(demo.CHECKPOINT)
-    right, shuffled = train.score(model, AutoProcessor.from_pretrained(demo.CHECKPOINT), count=400)
+    processor = AutoProcessor.from_pretrained(demo.CHECKPOINT)
+    assert processor.tokenizer.padding_side == "left"  # or generate would warn
+    right, shuffled = train.score(model, processor, count=400)
     chance = (1 / 6 + 1 / 4) / 2  # six colours, four shapes
     assert right >= 0.95
     assert abs(shuffled - chance) < 0.07

@@ -177,6 +177,7 @@ def test_a_file_that_is_cut_off_is_refused_by_name(pixels, tmp_path, kind, share
     ("source", "message"),
     [
         ("no-such.png", "'no-such.png': No such file"),
+        ("file:///a.png", "only http, https and data URLs"),
         (".", "it is a folder"),
         (b"plain text", "not an image"),
         ("data:image/png;base64,A", "data:image/png.*base64"),
@@ -188,7 +189,7 @@ def test_a_file_that_is_cut_off_is_refused_by_name(pixels, tmp_path, kind, share
         (np.ones((4, 4, 3), np.int64), "int64"),
         (Image.new("F", (4, 4), 200.0), "black and white are not known"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_unreadable_image_is_refused_with_the_cause(pixels, source, message):
     with pytest.raises(ValueError, match=message):

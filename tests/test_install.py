@@ -48,5 +48,5 @@ def test_the_installed_command_answers(clone, tmp_path, source):
 
 
 def test_importing_the_package_does_not_import_torch(tmp_path):
-    code = "import sys, nemotron_h_vl.cli.main; print('torch' in sys.modules)"
+    code = "import sys, nemotron_h_vl.cli.main; nemotron_h_vl.demo.CHECKPOINT; print('torch' in sys.modules)"
     assert run_python("-c", code, cwd=tmp_path).stdout == "False\n"
