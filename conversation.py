@@ -12,7 +12,7 @@ from .evs import check_pruning_rate
 from .hybrid_cache import NemotronHCache
 from .image_processing import each_image
 from .messages import copy_message
-from .processing_nemotron_h_vl import MEDIA_OPTIONS
+from .processor_options import MEDIA_OPTIONS
 from .replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls
 from .video_processing import each_video
 

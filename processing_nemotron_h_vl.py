@@ -1,20 +1,28 @@
 """Text, images and videos -> the model's inputs."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
-from transformers.processing_utils import TextKwargs
 from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
 
 from .image_io import Picture
 from .image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor, each_image
 from .media_limits import LIMIT_NAMES, Limits
 from .messages import is_batch, read_chat
+from .processor_options import (
+    LOAD_OPTIONS,
+    MEDIA_OPTIONS,
+    OPTION_GROUPS,
+    TEXT_OPTIONS,
+    flatten_options,
+    merge_options,
+    refuse_unknown,
+)
 from .typed_text import ControlTokens, delimit_answers, tokenize
 from .video_processing import Sampling, Video, each_video, is_video, pair_with_metadata, tile_videos
 
@@ -22,22 +30,6 @@ IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN = "<image>", "<img>", "</img>",
 MEDIA_TOKENS = (IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN)
 MAX_CHARACTERS_PER_TOKEN = 100  # more than any real text averages
 SHORTEN = "use less text, a lower max_num_tiles or fewer frames"
-
-MEDIA_OPTIONS = {*LIMIT_NAMES, "fps", "num_frames", "video_metadata"}
-TEXT_OPTIONS = set(TextKwargs.__annotations__) - {
-    *("return_mm_token_type_ids", "return_text_replacement_offsets", "sanitize_control_tokens"),
-    *("is_split_into_words", "return_overflowing_tokens"),
-}
-OPTION_GROUPS = ("text_kwargs", "images_kwargs", "videos_kwargs", "common_kwargs")
-LOAD_OPTIONS = {
-    *ImageSettings.__annotations__,
-    *("image_processor", "tokenizer", "chat_template", "config", "return_unused_kwargs"),
-    *("cache_dir", "code_revision", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"),
-    *("trust_remote_code", "use_fast", "backend", "fix_mistral_regex", "model_max_length", "add_bos_token"),
-    *("padding_side", "truncation_side", "bos_token", "eos_token", "pad_token", "unk_token"),
-    # The model's options, which scripts often pass to every from_pretrained alike.
-    *("dtype", "torch_dtype", "device_map"),
-}
 
 
 class NemotronNanoVLV2Processor(ProcessorMixin):
@@ -68,7 +60,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """Takes the limits. A checkpoint that this class did not save gets this project's chat template."""
         if "_from_pipeline" not in kwargs:  # a pipeline passes on every option of the model
-            _refuse_unknown((name for name in kwargs if not name.startswith("_")), LOAD_OPTIONS)
+            refuse_unknown((name for name in kwargs if not name.startswith("_")), LOAD_OPTIONS)
         settings = {name: kwargs.pop(name) for name in ImageSettings.__annotations__ if name in kwargs}
         loaded: Any = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
         self = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -123,7 +115,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         decoded: dict[Any, Tensor] | None = None,
     ) -> BatchFeature:
         """Everything is counted and checked against the limits before anything is decoded."""
-        options = _flatten_options(given_options)
+        options = flatten_options(given_options)
         limits, sampling = self._take_media_options(options)
         metadata, return_tensors = options.pop("video_metadata", None), options.pop("return_tensors", None)
         if prompts:
@@ -217,10 +209,10 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         """
         template = self._choose_template(chat_template)
         direct = {name: kwargs.pop(name) for name in (*MEDIA_OPTIONS, *TEXT_OPTIONS, *OPTION_GROUPS) if name in kwargs}
-        options = _flatten_options(_merge(direct, processor_kwargs or {}))
+        options = flatten_options(merge_options(direct, processor_kwargs or {}))
         self._take_media_options(dict(options))
         if unknown := {*kwargs, *(["documents"] if documents else [])} - set(_get_template_variables(template)):
-            _refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
+            refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
         if continue_final_message and (add_generation_prompt or return_assistant_tokens_mask):
             raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")
         if sanitize_control_tokens and not tokenize:
@@ -288,23 +280,3 @@ def _check_placeholders(
     for subject, wanted, given in checks:
         if (count := sum(1 for _ in each(given))) != wanted:
             raise ValueError(f"{subject} has {wanted} {token} placeholder(s) but {count} {kind}(s).")
-
-
-def _flatten_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Options come flat, or in groups such as `images_kwargs={...}`."""
-    options = {name: value for name, value in given.items() if name not in OPTION_GROUPS}
-    for group in OPTION_GROUPS:
-        options = _merge(options, given.get(group) or {})
-    _refuse_unknown(options, MEDIA_OPTIONS | TEXT_OPTIONS)
-    return options
-
-
-def _merge(options: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-    if twice := sorted(options.keys() & more.keys()):
-        raise TypeError(f"{', '.join(twice)} was given twice, directly and in a group of options.")
-    return options | more
-
-
-def _refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
-    if unknown := sorted(set(names) - set(known)):
-        raise TypeError(f"Unknown option: {', '.join(unknown)}. The options are {', '.join(sorted(known))}.")

@@ -1,7 +1,7 @@
 """`nemotron-h-vl chat`: a line is a message or a command. Answers go to stdout, and everything else to stderr."""
 
 # Not pathlib, which raises on a name that is as long as a data URL.
-# ruff: noqa: PTH
+# ruff: noqa: PTH110, PTH111, PTH113, PTH207
 
 import glob
 import os
