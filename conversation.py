@@ -98,7 +98,7 @@ class Conversation:
             _decoded=self._decoded_videos,
             **self.options,
         )
-        ids = inputs["input_ids"][0][inputs["attention_mask"][0].bool()]
+        ids = inputs["input_ids"][0]
         turns = (ids == tokenizer.convert_tokens_to_ids(TURN_TOKEN)).nonzero()
         history_end = int(turns[-1]) if len(turns) else len(ids) - 1
         media = {key: inputs[key] for key in MEDIA_KEYS if key in inputs}

@@ -22,6 +22,8 @@ def count_kept(frames: int, tokens_per_frame: int, rate: float) -> int:
 def select_tokens(embeddings: Tensor, rate: float) -> Tensor:
     """One video's embeddings (frames, tokens, size) -> which to keep (frames, tokens)."""
     frames, tokens, _ = embeddings.shape
+    if not rate:
+        return embeddings.new_ones((frames, tokens), dtype=torch.bool)
     # As published: scores have the embeddings' dtype, so ties are common, and they go to the earlier token.
     change = embeddings.new_full((frames, tokens), torch.inf)
     for frame in range(1, frames):

@@ -103,19 +103,19 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         """
         if audio is not None:
             raise ValueError("The model takes text, images and video, but no audio.")
-        return self._process([text] if isinstance(text, str) else list(text or ()), images, videos, kwargs)
+        prompts = [text] if isinstance(text, str) else list(text or ())
+        return self._process(prompts, images, videos, flatten_options(kwargs))
 
     def _process(
         self,
         prompts: list[str],
         images: Any,
         videos: Any,
-        given_options: dict[str, Any],
+        options: dict[str, Any],
         assistant_masks: bool = False,
         decoded: dict[Any, Tensor] | None = None,
     ) -> BatchFeature:
         """Everything is counted and checked against the limits before anything is decoded."""
-        options = flatten_options(given_options)
         limits, sampling = self._take_media_options(options)
         metadata, return_tensors = options.pop("video_metadata", None), options.pop("return_tensors", None)
         if prompts:
@@ -210,7 +210,8 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         template = self._choose_template(chat_template)
         direct = {name: kwargs.pop(name) for name in (*MEDIA_OPTIONS, *TEXT_OPTIONS, *OPTION_GROUPS) if name in kwargs}
         options = flatten_options(merge_options(direct, processor_kwargs or {}))
-        self._take_media_options(dict(options))
+        if not tokenize:
+            self._take_media_options(options)  # unused, but a wrong value is refused all the same
         if unknown := {*kwargs, *(["documents"] if documents else [])} - set(_get_template_variables(template)):
             refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
         if continue_final_message and (add_generation_prompt or return_assistant_tokens_mask):
@@ -226,8 +227,8 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         batched = is_batch(conversation)
         chats = [read_chat(each, MEDIA_OPTIONS) for each in (conversation if batched else [conversation])]
         protects = tokenize and sanitize_control_tokens is not False
-        controls = ControlTokens(self.tokenizer, MEDIA_TOKENS)
-        mark: Callable[[str], str] = controls.mark if protects else str
+        controls = ControlTokens(self.tokenizer, MEDIA_TOKENS) if protects else None
+        mark: Callable[[str], str] = controls.mark if controls else str
         named_tokens = {name: mark(token) for name, token in self.tokenizer.special_tokens_map.items()}
         rendered: Any = render_jinja_template(
             [chat.messages for chat in chats],
@@ -245,7 +246,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
 
         if return_assistant_tokens_mask:
             prompts = list(map(delimit_answers, prompts, answers))
-        if protects:
+        if controls:
             prompts = list(map(controls.mark_typed, prompts))
         images = [chat.images for chat in chats]
         videos = [[video for source in chat.videos for video in each_video(source)] for chat in chats]

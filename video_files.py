@@ -45,14 +45,13 @@ class VideoFile:
             tick, rate = stream.time_base, stream.guessed_rate or stream.average_rate
             # Whether each packet says when it is shown. FFmpeg guesses that for AVI, and guesses wrongly.
             self.is_timed = container.format.name != "avi" and NO_TIME not in packets["pts"] and packets["is_key"].any()
-        with self._opened() as (container, stream):
             if self.is_timed:
                 _join_restarts(packets)
                 # What comes before the first key frame cannot be decoded.
                 shown = packets[packets["is_shown"] & (packets["pts"] >= packets["pts"][packets["is_key"]][0])]
                 self.ticks, end = np.unique(shown["pts"]), (shown["pts"] + shown["duration"]).max(initial=0)
             else:
-                count, end = sum(1 for _ in container.decode(stream)), 0
+                count, end = self._count_frames(), 0
                 self.ticks = packets["dts"]
                 if count != len(packets) or NO_TIME in self.ticks or (np.diff(self.ticks) <= 0).any():
                     self.ticks, tick = np.arange(count), rate and 1 / rate
@@ -76,6 +75,10 @@ class VideoFile:
                         return
         with self.file.reading("video"):
             raise OSError(f"it is damaged at {self.times[indices[min(places.values())]]:.2f} s")
+
+    def _count_frames(self) -> int:
+        with self._opened() as (container, stream):
+            return sum(1 for _ in container.decode(stream))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:

@@ -11,14 +11,10 @@ from ..video_io import FRAME_SUFFIXES
 from ..video_processing import Sampling, Video
 
 
-def limits_and_sampling(options: dict[str, Any]) -> tuple[Limits, Sampling]:
-    limits = Limits(**{name: value for name, value in options.items() if name in LIMIT_NAMES})
-    return limits, Sampling(limits, options.get("fps"), options.get("num_frames"))
-
-
 def attach(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """The content tells an image from a video, whatever the name ends in. A folder holds a video's frames."""
-    limits, sampling = limits_and_sampling(options)
+    limits = Limits(**{option: value for option, value in options.items() if option in LIMIT_NAMES})
+    sampling = Sampling(limits, options.get("fps"), options.get("num_frames"))
     source: Any = name
     if not os.path.isdir(name):  # noqa: PTH112 (pathlib raises on a long data URL)
         source = MediaFile(name, limits)

@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
@@ -31,14 +32,13 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     checkpoint = Checkpoint(args.model) if args.model else None
     images = checkpoint.load_processor().image_processor if checkpoint else NemotronNanoVLV2ImageProcessor()
     limits = images.limits(**{name: value for name, value in options.items() if name in LIMIT_NAMES})
-    drawing: Image.Image | None
     if part["type"] == "image":
-        drawing = _show_image(Image.fromarray(Picture(part["image"], limits).read()), images, limits)
+        drawing = _show_image(Picture(part["image"], limits).read(), images, limits, args)
     else:
         video = Video(part["video"], None, Sampling(limits, args.fps, args.num_frames), limits)
         limits.enforce("max_total_tiles", len(video), f"The video has {len(video)} sampled frames")
         drawing = _show_video(video, images, checkpoint, args)
-    if args.output and drawing:
+    if drawing:
         drawing.save(args.output)
         report(f"Wrote {args.output}")
 
@@ -52,13 +52,16 @@ def _check_output(output: Path, source: str) -> None:
         raise ValueError(f"--output {output} would overwrite the input.")
 
 
-def _show_image(image: Image.Image, images: NemotronNanoVLV2ImageProcessor, limits: Limits) -> Image.Image:
-    grid = choose_grid(*image.size, images.image_size, limits.max_num_tiles)
+def _show_image(
+    rgb: np.ndarray, images: NemotronNanoVLV2ImageProcessor, limits: Limits, args: Namespace
+) -> Image.Image | None:
+    height, width, _ = rgb.shape
+    grid = choose_grid(width, height, images.image_size, limits.max_num_tiles)
     tiles = grid.count_tiles(images.use_thumbnail)
     thumbnail = ", with the thumbnail" if tiles > grid.columns * grid.rows else ""
-    print(f"image   {image.width} x {image.height}\ngrid    {grid.columns} x {grid.rows} (columns x rows)")
+    print(f"image   {width} x {height}\ngrid    {grid.columns} x {grid.rows} (columns x rows)")
     print(f"tiles   {tiles}{thumbnail}\ntokens  {tiles * images.num_image_token}")
-    return _draw_grid(image, grid)
+    return _draw_grid(Image.fromarray(rgb), grid) if args.output else None
 
 
 def _draw_grid(image: Image.Image, grid: Grid) -> Image.Image:

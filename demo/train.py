@@ -97,7 +97,7 @@ def make_model(processor: NemotronNanoVLV2Processor) -> NemotronH_Nano_VL_V2:
         "patch_size": PATCH,
         "projector_hidden_size": 192,
         "img_context_token_id": processor.image_token_id,
-        "video_context_token_id": tokenizer.convert_tokens_to_ids("<video>"),
+        "video_context_token_id": processor.video_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
     return NemotronH_Nano_VL_V2(NemotronH_Nano_VL_V2_Config.from_dict(config))
