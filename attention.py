@@ -31,7 +31,13 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
 
 
 def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span: Span) -> Attended:
-    """Each query sees the live keys up to its own. Padding follows every live query of its row, so it needs no mask."""
+    """Each query sees the live keys up to its own. Padding follows every live query of its row, so it needs no mask.
+
+    Keys and values may go on past the span's end.
+    """
+    if span.row_starts is not None and span.width == 1 and _has_flash(module, query):
+        return _flash_step(query, key, value, span, span.row_starts.to(key.device)), None
+    key, value = key[:, :, : span.end], value[:, :, : span.end]
     if span.row_starts is None:
         return attend(module, query, key, value, _causal_mask(module, query, span.end))
     if span.width == 1:
@@ -44,6 +50,44 @@ def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span
         row_key, row_value = key[row, None, :, :keys], value[row, None, :, :keys]
         rows.append(attend(module, query[row, None], row_key, row_value, _causal_mask(module, query, keys))[0])
     return torch.cat(rows), None
+
+
+def _has_flash(module: Any, query: Tensor) -> bool:
+    """Whether torch's own flash kernel may stand in for the implementation, in a decoding step."""
+    if not query.is_cuda or torch.is_grad_enabled() or module.training or module.config._attn_implementation == "eager":
+        return False
+    fits = query.dtype in (torch.bfloat16, torch.float16) and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    return fits and _runs_flash(query.device)
+
+
+@torch.compiler.assume_constant_result
+def _runs_flash(device: torch.device) -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _flash_step(query: Tensor, key: Tensor, value: Tensor, span: Span, row_starts: Tensor) -> Tensor:
+    """One query a row, over a length that is known only on the device. SDPA would need a mask, which rules out flash.
+
+    Each key head of each row is a packed sequence of its own. The public `varlen_attn` lacks `seqused_k` in torch 2.11.
+    """
+    batch, heads, capacity, size = key.shape
+
+    def make_bounds() -> tuple[Tensor, Tensor]:
+        bounds = torch.arange(batch * heads + 1, dtype=torch.int32, device=key.device)
+        return bounds, bounds * capacity
+
+    attended: Tensor = torch.ops.aten._flash_attention_forward(
+        query.reshape(batch * heads, -1, size),
+        *(x.reshape(-1, 1, size) for x in (key, value)),
+        *span.constant(("bounds", capacity, str(key.device)), make_bounds),
+        max_q=1,
+        max_k=span.end,
+        dropout_p=0.0,
+        is_causal=False,
+        return_debug_mask=False,
+        seqused_k=(row_starts.int().expand(batch, heads) + 1).flatten(),
+    )[0]
+    return attended.reshape(batch, 1, -1, size)
 
 
 def _causal_mask(module: Any, query: Tensor, keys: int) -> Tensor | None:

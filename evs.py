@@ -19,15 +19,18 @@ def count_kept(frames: int, tokens_per_frame: int, rate: float) -> int:
 
 
 @torch.no_grad()
-def select_tokens(embeddings: Tensor, rate: float) -> Tensor:
-    """One video's embeddings (frames, tokens, size) -> which to keep (frames, tokens)."""
-    frames, tokens, _ = embeddings.shape
-    if not rate:
-        return embeddings.new_ones((frames, tokens), dtype=torch.bool)
-    # As published: scores have the embeddings' dtype, so ties are common, and they go to the earlier token.
-    change = embeddings.new_full((frames, tokens), torch.inf)
-    for frame in range(1, frames):
-        change[frame] = 1 - F.cosine_similarity(embeddings[frame], embeddings[frame - 1], dim=-1)
-    ranking = change.flatten().argsort(descending=True, stable=True)
-    kept = torch.zeros_like(ranking, dtype=torch.bool).index_fill_(0, ranking[: count_kept(frames, tokens, rate)], True)
-    return kept.view(frames, tokens)
+def measure_change(frames: Tensor, previous: Tensor | None = None) -> Tensor:
+    """Embeddings (frames, tokens, size) -> each one's change since the frame before; infinite if there is none."""
+    # As published: scores have the embeddings' dtype, so ties are common.
+    change = frames.new_full(frames.shape[:2], torch.inf)
+    for index, frame in enumerate(frames):
+        if previous is not None:
+            change[index] = 1 - F.cosine_similarity(frame, previous, dim=-1)
+        previous = frame
+    return change
+
+
+def select_tokens(change: Tensor, rate: float) -> Tensor:
+    """The changes in one video (frames, tokens) -> which tokens to keep. A tie goes to the earlier one."""
+    ranking = change.flatten().argsort(descending=True, stable=True)[: count_kept(len(change), change.shape[1], rate)]
+    return torch.zeros_like(change, dtype=torch.bool).flatten().index_fill_(0, ranking, True).view_as(change)

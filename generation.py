@@ -9,8 +9,10 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, St
 from transformers.generation.configuration_utils import GenerationMode
 
 from .compat import CACHE_NAME
+from .drafts import assistant_arguments, begin_journal, check_draft_options, stop_drafts_at_strings
 from .hybrid_cache import Bookmark, NemotronHCache
 from .padding import narrow_mask
+from .static_steps import static_steps_if_asked
 
 
 def given_cache(past_key_values: Any, cache: Any) -> NemotronHCache | None:
@@ -86,9 +88,14 @@ class HybridGenerationMixin(GenerationMixin):
         self, input_ids: torch.LongTensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         kwargs.pop("tokenizer", None)  # it is for stop strings, but `generate` passes it on to `forward` too
+        cache, is_first = kwargs.get(CACHE_NAME), kwargs.get("is_first_iteration")
+        if cache is not None and cache.journal is not None:  # at first, the loop for drafts would repeat the prompt
+            kwargs["next_sequence_length"] = input_ids.shape[1] - cache.get_seq_length()
+        if kwargs.get("next_sequence_length") == 1 and not is_first:
+            # A generated token is live. Reading that from the mask would make the host wait for the device.
+            kwargs["attention_mask"] = kwargs["position_ids"] = None
         inputs: dict[str, Any] = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
-        cache, ids = inputs.get(CACHE_NAME), inputs.get("input_ids")
-        if cache is None or ids is None:
+        if cache is None or (ids := inputs.get("input_ids")) is None:
             return inputs
         mask, past = inputs.get("attention_mask"), cache.get_seq_length()
         if past and mask is not None and mask.shape[-1] == ids.shape[1]:
@@ -102,11 +109,50 @@ class HybridGenerationMixin(GenerationMixin):
             inputs["attention_mask"] = narrow_mask(mask, live, past)
         return inputs
 
-    def _sample(self, *args: Any, **kwargs: Any) -> Any:
-        return _decode(super()._sample, PaddingEraser, *args, **kwargs)  # type: ignore[misc]
+    def _sample(self, input_ids: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+        if kwargs["generation_config"].is_assistant and kwargs[CACHE_NAME].journal is None:
+            begin_journal(self, input_ids, kwargs)
+        return self._decode(super()._sample, PaddingEraser, input_ids, kwargs)  # type: ignore[misc]
 
-    def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
-        return _decode(super()._beam_search, BeamEraser, *args, **kwargs)  # type: ignore[misc]
+    def _beam_search(self, input_ids: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self._decode(super()._beam_search, BeamEraser, input_ids, kwargs)  # type: ignore[misc]
+
+    def _decode(
+        self,
+        loop: Callable[..., Any],
+        eraser: type[PaddingEraser | BeamEraser],
+        input_ids: Tensor,
+        arguments: dict[str, Any],
+    ) -> Any:
+        """Run one of transformers' decoding loops, and leave the cache fit to continue the returned sequences."""
+        cache, config = arguments.get(CACHE_NAME), arguments["generation_config"]
+        watched = None
+        if cache is not None and (cache._is_user_defined or config.return_dict_in_generate):
+            arguments["stopping_criteria"] = watched = eraser(arguments["stopping_criteria"], cache, config)
+        with static_steps_if_asked(self, cache, config, input_ids.shape[1]):
+            output = loop(input_ids, **arguments)
+        if watched is not None:
+            watched.finish()
+        return output
+
+    # `generate` looks in this signature for the arguments that are not the model's.
+    def _assisted_decoding(  # type: ignore[override]
+        self, input_ids: Tensor, inputs_tensor: Tensor | None = None, **kwargs: Any
+    ) -> Any:
+        check_draft_options(input_ids, kwargs)
+        try:
+            begin_journal(self, input_ids, kwargs)
+            return super()._assisted_decoding(input_ids, inputs_tensor=inputs_tensor, **kwargs)  # type: ignore[arg-type,misc]
+        finally:
+            kwargs[CACHE_NAME].journal = None
+
+    def _get_candidate_generator(self, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:  # type: ignore[override]
+        drafter = super()._get_candidate_generator(model_kwargs=assistant_arguments(model_kwargs), **kwargs)  # type: ignore[misc]
+        return stop_drafts_at_strings(drafter, kwargs["generation_config"].stop_strings, kwargs["target_tokenizer"])
+
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        """`forward` as a whole does not compile. `StaticSteps` takes the `compile_config`."""
+        return False
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self,
@@ -116,40 +162,20 @@ class HybridGenerationMixin(GenerationMixin):
         batch_size: int,
         max_cache_length: int,
     ) -> None:
-        if generation_mode == GenerationMode.ASSISTED_GENERATION or generation_config.is_assistant:
-            raise ValueError(
-                "assistant_model and prompt_lookup_num_tokens are not supported: they rewind the cache, and a "
-                "recurrent state cannot be rewound."
-            )
-        if generation_config.cache_implementation not in (None, "dynamic"):
-            raise ValueError(
-                f"cache_implementation={generation_config.cache_implementation!r} is not supported: this model has "
-                "a cache of its own. Leave the option out."
-            )
+        kind = generation_config.cache_implementation
+        if kind not in (None, "dynamic", "static"):
+            raise ValueError(f"cache_implementation={kind!r} is not supported. Choose 'static', or leave it out.")
+        if generation_config.compile_config is not None and kind != "static":
+            raise ValueError("compile_config needs cache_implementation='static'.")
+        if kind == "static" and generation_config.output_attentions:
+            raise ValueError("output_attentions does not work with cache_implementation='static'. Leave out one.")
         given = model_kwargs.get(CACHE_NAME)
         if not generation_config.use_cache:
-            if given is not None:
-                raise ValueError("A cache was passed together with use_cache=False. Leave out one of them.")
+            if given is not None or kind == "static" or generation_mode == GenerationMode.ASSISTED_GENERATION:
+                raise ValueError("use_cache=False rules out a given cache, a static one and drafts. Leave it out.")
             return
         cache = model_kwargs[CACHE_NAME] = NemotronHCache(self.config) if given is None else given
         cache._is_user_defined = given is not None
         copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
         if copies > 1 and cache.batch_size == batch_size:
             cache.batch_repeat_interleave(copies)
-
-
-def _decode(
-    loop: Callable[..., Any],
-    eraser: type[PaddingEraser | BeamEraser],
-    *args: Any,
-    stopping_criteria: StoppingCriteriaList,
-    **kwargs: Any,
-) -> Any:
-    """Run one of transformers' decoding loops, and leave the cache fit to continue the returned sequences."""
-    cache, config = kwargs.get(CACHE_NAME), kwargs["generation_config"]
-    if cache is None or not (cache._is_user_defined or config.return_dict_in_generate):
-        return loop(*args, stopping_criteria=stopping_criteria, **kwargs)
-    watched = eraser(stopping_criteria, cache, config)
-    output = loop(*args, stopping_criteria=watched, **kwargs)
-    watched.finish()
-    return output

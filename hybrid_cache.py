@@ -1,6 +1,7 @@
 """What the hybrid stack remembers between calls: recurrent states, keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
 from .padding import Span
+from .static_steps import StaticSteps
 
 MIN_SPARE_POSITIONS = 512
 RECURRENT = ("history", "state")
+Redo = Callable[[int], None]  # takes one Mamba layer through the first so many positions of a call again
 
 
 class Bookmark(NamedTuple):
@@ -19,6 +22,16 @@ class Bookmark(NamedTuple):
 
     live_length: int
     tensors: list[Tensor]
+
+
+@dataclass
+class Call:
+    """What it takes to go back to any position of one call, in a batch of one row."""
+
+    before: Bookmark
+    redos: list[Redo] = field(default_factory=list)
+    outputs: Sequence[Tensor] = ()  # the stack's, one for each position
+    masked: int = 0  # positions, all at its start
 
 
 class LayerCache:
@@ -29,6 +42,7 @@ class LayerCache:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.redos: list[Redo] | None = None  # a list asks a Mamba layer to add its own
 
     def store(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
@@ -38,7 +52,7 @@ class LayerCache:
                 self.tensors[name].copy_(tensor)
 
     def append(self, name: str, new: Tensor, span: Span) -> Tensor:
-        """Write keys or values (batch, heads, width, size) after each row's live ones, and return all so far.
+        """Write keys or values (batch, heads, width, size) after each row's live ones, and return the buffer.
 
         Padding is written too. It lies past the row's live length, so the next call overwrites it.
         """
@@ -51,13 +65,17 @@ class LayerCache:
         if span.row_starts is None:
             buffer[:, :, span.end - span.width : span.end] = new
         else:
-            positions = span.row_starts.to(new.device) + torch.arange(span.width, device=new.device)
+            positions = span.row_starts.to(new.device)
+            if span.width > 1:
+                positions = positions + torch.arange(span.width, device=new.device)
             buffer.scatter_(2, positions[:, None, :, None].expand_as(new), new)
         self.tensors[name] = buffer
-        return buffer[:, :, : span.end]
+        return buffer
 
-    def select_rows(self, rows: Tensor) -> None:
-        self.tensors = {name: tensor[rows.to(tensor.device)] for name, tensor in self.tensors.items()}
+    def select_rows(self, rows: Tensor, in_place: bool) -> None:
+        for name, tensor in self.tensors.items():
+            selected = tensor[rows.to(tensor.device)]
+            self.tensors[name] = tensor.copy_(selected) if in_place else selected
 
 
 class NemotronHCache(Cache):
@@ -77,6 +95,9 @@ class NemotronHCache(Cache):
         self.last_output: Tensor | None = None
         # For a row that `generate` ended early, the padding token that it wrote at the next position; otherwise -1.
         self.next_padding: Tensor | None = None
+        # These two are set only while `generate` runs. The journal holds the calls that `crop` can take back.
+        self.static_steps: StaticSteps | None = None
+        self.journal: list[Call] | None = None
         for layer in self.layers:
             layer.tensors = {}
 
@@ -89,19 +110,32 @@ class NemotronHCache(Cache):
             )
         return self.live_lengths or [0] * batch
 
-    def advance(self, output: Tensor, lengths: Sequence[int]) -> None:
-        """Record a call that gave `output` (batch, length, size), with `lengths[i]` live positions in row i."""
-        self.positions_seen += output.shape[1]
-        self.live_lengths = [start + length for start, length in zip(self.starts(len(output)), lengths, strict=True)]
+    def begin_call(self) -> None:
+        if self.journal is not None:
+            self.journal.append(call := Call(self.bookmark(0)))
+            for layer in self.layers:
+                layer.redos = call.redos
+
+    def end_call(self, output: Tensor, length: int, lengths: Sequence[int]) -> None:
+        """Record a call on `length` positions, `lengths[i]` of them live in row i, whose last ones gave `output`."""
+        if self.journal:
+            self.journal[-1].outputs, self.journal[-1].masked = output.split(1, dim=1), length - lengths[0]
+            for layer in self.layers:
+                layer.redos = None
+        self.positions_seen += length
+        self.live_lengths = [start + live for start, live in zip(self.starts(len(output)), lengths, strict=True)]
         self.last_output, self.next_padding = output[:, -1:].clone(), None
 
     def bookmark(self, row: int) -> Bookmark:
-        return Bookmark(self.live_lengths[row], [tensor[row].clone() for tensor in self._overwritten()])
+        return Bookmark(
+            self.live_lengths[row] if self.live_lengths else 0, [tensor[row].clone() for tensor in self._overwritten()]
+        )
 
     def rewind(self, row: int, bookmark: Bookmark) -> None:
         """The positions that the row has seen since the bookmark become masked ones."""
         self.live_lengths[row] = bookmark.live_length
-        for tensor, saved in zip(self._overwritten(), bookmark.tensors, strict=True):
+        tensors = self._overwritten()
+        for tensor, saved in zip(tensors, bookmark.tensors or [0] * len(tensors), strict=True):  # an empty cache's
             tensor[row] = saved
 
     def _overwritten(self) -> list[Tensor]:
@@ -125,7 +159,7 @@ class NemotronHCache(Cache):
         if self.next_padding is not None:
             self.next_padding = self.next_padding[indices.to(self.next_padding.device)]
         for layer in self.layers:
-            layer.select_rows(indices)
+            layer.select_rows(indices, in_place=self.static_steps is not None)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -134,7 +168,21 @@ class NemotronHCache(Cache):
         self.batch_select_indices(torch.arange(len(self.live_lengths)).repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
-        raise NotImplementedError("A recurrent state cannot be rewound. Keep a copy.deepcopy of the cache instead.")
+        """Take back rejected drafts. transformers gives their number with a minus sign."""
+        count, calls = -int(tokens_to_remove), self.journal or []
+        if not 0 <= count <= sum(len(call.outputs) for call in calls):
+            raise NotImplementedError("A recurrent state cannot be rewound. Keep a copy.deepcopy of the cache instead.")
+        self.positions_seen -= count
+        while count > 0:
+            call = calls.pop()
+            self.rewind(0, call.before)
+            kept, count = len(call.outputs) - count, count - len(call.outputs)
+            if kept > call.masked:
+                for redo in call.redos:
+                    redo(kept - call.masked)
+                self.live_lengths[0] += kept - call.masked
+                self.last_output = call.outputs[kept - 1].clone()
+        calls.clear()
 
     @property
     def batch_size(self) -> int:
@@ -150,4 +198,4 @@ class NemotronHCache(Cache):
 
     @property
     def is_croppable(self) -> bool:
-        return False
+        return self.journal is not None

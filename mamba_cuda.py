@@ -3,14 +3,16 @@
 import functools
 import importlib
 import importlib.util
+import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from .mamba_torch import MambaOps
+from .mamba_torch import MambaOps, time_steps
 
 # Neither package installs with a plain `pip install`: both import torch while building, and mamba-ssm would compile
 # and pull in a great deal that Mamba-2, which is written in Triton, does not need.
@@ -109,12 +111,25 @@ def scan(
     return y, state
 
 
-def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor) -> Tensor:
-    heads, head_dim, state_size = state.shape[1:]
-    # Zero strides select the kernel's fast path for one value per head. It cannot do without a dt_bias.
-    dt, A = dt[..., None].expand_as(x), A[:, None, None].expand(heads, head_dim, state_size)
-    D, no_bias = D[:, None].expand(heads, head_dim), dt.new_zeros(heads, 1).expand(heads, head_dim)
-    y: Tensor = _mamba_ssm().step(state, x, dt, A, B, C, D=D, dt_bias=no_bias)
+def step(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    state: Tensor,
+    bias: Tensor,
+    limit: Sequence[float],
+) -> Tensor:
+    # The kernel can add the bias and apply softplus, but not a limit. It cannot do without a bias.
+    unlimited = limit[0] <= 0 and limit[1] == math.inf
+    if not unlimited:
+        dt, bias = time_steps(dt, bias, limit), torch.zeros_like(bias)
+    # Zero strides select its fast path for one value per head.
+    dt, A = dt[..., None].expand_as(x), A[:, None, None].expand(state.shape[1:])
+    D, bias = (each[:, None].expand(x.shape[1:]) for each in (D, bias))
+    y: Tensor = _mamba_ssm().step(state, x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=unlimited)
     return y
 
 

@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_nemotron_h import NemotronHConfig
 from .hybrid_cache import LayerCache
 from .mamba_cuda import available_ops, describe_missing, missing_packages
-from .mamba_torch import MambaOps
+from .mamba_torch import MambaOps, time_steps
 from .padding import Span
 
 
@@ -81,23 +80,35 @@ class MambaMixer(nn.Module):
         """hidden is (batch, length, hidden size), with any padding at the end of a row."""
         config = self.config
         z, xBC, dt = self.in_proj(hidden).split(self.z_xBC_dt_sizes, dim=-1)
-        ops = select_ops(config.mamba_backend, z.device.type)
-        A, D = -self.A_log.float().exp(), self.D.float()
-        dt = F.softplus(dt + self.dt_bias.float()).clamp(*config.time_step_limit)
+        ops, A, D, dt_bias = span.constant(id(self), lambda: self._constants(z.device))
         history, state = self._recall(cache, xBC)
 
         if span.is_step and not torch.is_grad_enabled():
             x, B, C = self._split(self.conv1d(xBC[:, 0], history, ops.convolve_step))
-            y = ops.step(x, dt[:, 0], A, B, C, D, state)[:, None]
+            y = ops.step(x, dt[:, 0], A, B, C, D, state, dt_bias, config.time_step_limit)[:, None]
         else:
             x, B, C = self._split(self.conv1d(xBC, history, ops.convolve))
             # A time step of zero passes the state through unchanged.
-            y, state = ops.scan(x, span.zero_padding(dt), A, B, C, D, state, config.chunk_size)
+            dt = span.zero_padding(time_steps(dt, dt_bias, config.time_step_limit))
+            if cache is not None and cache.redos is not None:
+                cache.redos.append(functools.partial(self._redo, cache, ops, (xBC, x, dt, A, B, C, D)))
+            y, state = ops.scan(x, dt, A, B, C, D, state, config.chunk_size)
             history = span.advance_window(history, xBC)
         if cache is not None:
             cache.store(history=history, state=state)
         output: Tensor = self.out_proj(self.norm(y.flatten(2), z, ops.gated_norm))
         return output
+
+    def _constants(self, device: torch.device) -> tuple[MambaOps, Tensor, Tensor, Tensor]:
+        ops = select_ops(self.config.mamba_backend, device.type)
+        return ops, -self.A_log.float().exp(), self.D.float(), self.dt_bias.float()
+
+    def _redo(self, cache: LayerCache, ops: MambaOps, inputs: tuple[Tensor, ...], count: int) -> None:
+        """Advance the cache by the first positions of an earlier call. That needs no weights, so it is cheap."""
+        xBC, x, dt, A, B, C, D = (each if each.ndim == 1 else each[:, :count] for each in inputs)
+        history, state = self._recall(cache, xBC)
+        _, state = ops.scan(x, dt, A, B, C, D, state, self.config.chunk_size)
+        cache.store(history=torch.cat([history, xBC], dim=1)[:, count:], state=state)
 
     def _split(self, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(..., channels) -> x (..., heads, head size), and B and C (..., groups, state size)."""

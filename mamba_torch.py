@@ -4,7 +4,7 @@ Axes: b batch, l and s positions, c channels, w convolution taps, h heads, p hea
 n state size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +38,11 @@ def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tenso
     y = convolve(x[:, None], weight, bias, history)[:, 0]
     history.copy_(torch.cat([history, x[:, None]], dim=1)[:, 1:])
     return y
+
+
+def time_steps(dt: Tensor, bias: Tensor, limit: Sequence[float]) -> Tensor:
+    """From the projection's raw dt (..., h) and a float32 bias (h)."""
+    return F.softplus(dt + bias).clamp(*limit)
 
 
 def scan(
@@ -95,8 +100,19 @@ def _decay(log_decay: Tensor) -> Tensor:
     return log_decay.clamp(MIN_LOG_DECAY, -MIN_LOG_DECAY).exp_()
 
 
-def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor) -> Tensor:
-    """`scan` for one position, so without the l axis. The state is updated in place."""
+def step(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    state: Tensor,
+    bias: Tensor,
+    limit: Sequence[float],
+) -> Tensor:
+    """`time_steps` and `scan` for one position, so without the l axis. The state is updated in place."""
+    dt = time_steps(dt, bias, limit)
     batch, groups, state_size = B.shape
     by_group = state.view(batch, groups, -1, state_size)
     state.mul_(torch.exp(dt * A)[..., None, None])

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .evs import select_tokens
+from .evs import measure_change, select_tokens
 
 Embed = Callable[[Tensor], Tensor]  # (tiles, 3, size, size) -> (tiles, tokens per tile, hidden size)
+TILES_PER_CALL = 32
 # Within one video, every frame is followed by the same three tokens: `</img>`, a newline and the start of "Frame".
 TOKENS_AFTER_FRAME = 3
 
@@ -46,27 +47,42 @@ class Slots:
                 f"{given}. Pass the ids and the pixels from one call of the processor."
             )
         numbers = self.filled.flatten().cumsum(0).view_as(self.filled) - 1
-        # For each new slot, its embedding's index among those of all the pixels.
-        self.wanted = numbers[:, -self.new.shape[1] :][self.new].cpu()
+        # For each new slot, its embedding's index among those of all the pixels, and its row and column.
+        self.wanted, self.places = numbers[:, -self.new.shape[1] :][self.new].cpu(), self.new.nonzero().cpu()
 
-    def embed_images(self, embed: Embed) -> Tensor:
-        """The embeddings of the new slots. The tower sees only the tiles that they come from."""
-        tiles, rows = (self.wanted // self.tokens_per_tile).unique(return_inverse=True)
-        pixels = self.pixels if len(tiles) == len(self.pixels) else self.pixels[tiles]
-        return embed(pixels)[rows, self.wanted % self.tokens_per_tile]
+    def fill_images(self, embeds: Tensor, embed: Embed) -> None:
+        """Write the new slots of embeds (batch, new positions, size). The tower sees only the tiles that they need."""
+        if len(self.wanted):
+            for tiles in (self.wanted // self.tokens_per_tile).unique().split(TILES_PER_CALL):
+                self._fill(embeds, embed, tiles)
 
-    def embed_videos(self, embed: Embed, frame_counts: list[int], rate: float) -> tuple[Tensor, Tensor]:
-        """The embeddings of the new slots, and which of them pruning keeps. Each video has its own budget."""
-        embeddings, kept, start = [], [], 0
-        for frames in self.pixels.split(frame_counts):
-            end = start + len(frames) * self.tokens_per_tile
-            own = self.wanted[(self.wanted >= start) & (self.wanted < end)] - start
-            if len(own):
-                video = embed(frames)
-                embeddings.append(video.flatten(0, 1)[own])
-                kept.append(select_tokens(video, rate).flatten()[own])
-            start = end
-        return torch.cat(embeddings), torch.cat(kept)
+    def fill_videos(self, embeds: Tensor, embed: Embed, frame_counts: list[int], rate: float) -> Tensor | None:
+        """The same for frames. Returns which positions pruning keeps, or None for all. Each video has a budget."""
+        if not rate:
+            self.fill_images(embeds, embed)
+            return None
+        kept = torch.ones(len(self.pixels), self.tokens_per_tile, dtype=torch.bool)
+        for video in torch.arange(len(self.pixels)).split(frame_counts):
+            if torch.isin(self.wanted // self.tokens_per_tile, video).any():
+                changes, previous = [], None
+                for frames in video.split(TILES_PER_CALL):
+                    features = self._fill(embeds, embed, frames)
+                    changes.append(measure_change(features, previous))
+                    previous = features[-1].clone()
+                    del features
+                kept[video] = select_tokens(torch.cat(changes), rate).cpu()
+        return (~self.new).masked_scatter(self.new, kept.flatten()[self.wanted].to(self.new.device))
+
+    def _fill(self, embeds: Tensor, embed: Embed, tiles: Tensor) -> Tensor:
+        """Embed these tiles, whose indices ascend, and write the slots that come from them."""
+        tile, token = self.wanted // self.tokens_per_tile, self.wanted % self.tokens_per_tile
+        own = torch.isin(tile, tiles)
+        # Sent ahead of the tower: a copy from the host waits for the device's work.
+        indices = torch.stack([*self.places[own].T, torch.searchsorted(tiles, tile[own]), token[own]])
+        row, column, source, token = indices.to(embeds.device)
+        features = embed(self.pixels[tiles])
+        embeds[row, column] = features.to(embeds)[source, token]
+        return features
 
     def frames_per_row(self, input_ids: Tensor, rate: float) -> list[int]:
         """Scripts for the published model give no frame counts, and have one video in a row."""

@@ -90,7 +90,7 @@ class NemotronHPreTrainedModel(PreTrainedModel):
     config: NemotronHConfig
     base_model_prefix = "backbone"
     _no_split_modules = ("NemotronHBlock",)  # type: ignore[assignment]
-    _supports_sdpa = _supports_flash_attn = _is_stateful = True
+    _supports_sdpa = _supports_flash_attn = True
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, MambaMixer | CausalConv1d):
@@ -126,6 +126,7 @@ class NemotronHModel(NemotronHPreTrainedModel):
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
         cache: NemotronHCache | None = None,
+        _positions_to_keep: int = 0,
     ) -> Any:
         """The output has a row for each input position. A masked one repeats the last live one before it."""
         config = self.config
@@ -147,15 +148,18 @@ class NemotronHModel(NemotronHPreTrainedModel):
             attentions = []
 
         rows, every_layer = Compaction(live, batch, length), _choose(output_hidden_states, config.output_hidden_states)
-        *layer_inputs, output = self._run_in_slices(rows.compact(embeds), rows.lengths, cache, every_layer, attentions)
-        output = rows.restore(output, None if cache is None else cache.last_output)
+        keep_all = every_layer or (cache is not None and cache.journal is not None)
+        kept = length if keep_all else min(_positions_to_keep or length, length)
         if cache is not None:
-            cache.advance(output, rows.lengths)
+            cache.begin_call()
+        *layer_inputs, output = self._run_in_slices(embeds, rows, kept, cache, every_layer, attentions)
+        if cache is not None:
+            cache.end_call(output, length, rows.lengths)
 
         fields: dict[str, Any] = {
             "last_hidden_state": output,
             CACHE_NAME: cache,
-            "hidden_states": (*map(rows.restore, layer_inputs), output) if every_layer else None,
+            "hidden_states": (*layer_inputs, output) if every_layer else None,
             "attentions": None if attentions is None else tuple(attentions),
         }
         result = BaseModelOutputWithPast(**fields)
@@ -164,26 +168,39 @@ class NemotronHModel(NemotronHPreTrainedModel):
     def _run_in_slices(
         self,
         embeds: Tensor,
-        lengths: list[int],
+        rows: Compaction,
+        kept: int,
         cache: NemotronHCache | None,
         every_layer: bool,
         attentions: list[Tensor] | None,
     ) -> list[Tensor]:
-        """`_run_layers` over rows of these live lengths, padded on the right, a slice of positions at a time."""
+        """`_run_layers` on the live positions, a slice at a time. The results are for the last `kept` of all."""
         batch, length, _ = embeds.shape
-        whole = torch.is_grad_enabled() or attentions is not None
-        width = length if whole else max(1, TOKENS_PER_SLICE // batch)
-        if cache is None and width < length:
-            cache = NemotronHCache(self.config)
         starts = [0] * batch if cache is None else cache.starts(batch)
-        slices = []
-        for index, part in enumerate(embeds.split(width, dim=1)):
-            live_here = [min(max(total - index * width, 0), width) for total in lengths]
-            span = Span(starts, live_here, part.shape[1], part.device)
+        if cache is not None and cache.static_steps is not None and length == 1 and rows.live is None and any(starts):
+            return cache.static_steps(self._run_layers, embeds, cache, every_layer)
+        whole = torch.is_grad_enabled() or attentions is not None
+        width = rows.width if whole else max(1, TOKENS_PER_SLICE // batch)
+        if cache is None and width < rows.width:
+            cache = NemotronHCache(self.config)
+        results: list[Tensor] = []
+        for first in range(0, rows.width, width):
+            end = min(first + width, rows.width)
+            live_here = [min(max(total - first, 0), width) for total in rows.lengths]
+            span = Span(starts, live_here, end - first, embeds.device)
             span.attention_weights = attentions
-            slices.append(self._run_layers(part, span, cache, every_layer))
+            parts = self._run_layers(rows.compact(embeds, first, end), span, cache, every_layer)
+            if rows.live is None and span.width == kept == length:
+                return parts
+            if not results:
+                results = [part.new_zeros(batch, kept, part.shape[2]) for part in parts]
+                if cache is not None and cache.last_output is not None:
+                    results[-1][:] = cache.last_output
+            for part, result in zip(parts, results, strict=True):
+                rows.restore(part, first, result)
             starts = [start + count for start, count in zip(starts, live_here, strict=True)]
-        return slices[0] if len(slices) == 1 else [torch.cat(parts, dim=1) for parts in zip(*slices, strict=True)]
+            del parts, part  # or they would stay through the next slice
+        return results
 
     def _run_layers(self, embeds: Tensor, span: Span, cache: NemotronHCache | None, every_layer: bool) -> list[Tensor]:
         """The input of every layer, if asked for, and then the normalised output."""
@@ -234,6 +251,7 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
             output_attentions=output_attentions,
             output_hidden_states=output_hidden_states,
             return_dict=True,
+            _positions_to_keep=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) else 0,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(stack.last_hidden_state[:, kept]).float()

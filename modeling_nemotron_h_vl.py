@@ -14,13 +14,12 @@ from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from .evs import check_pruning_rate
 from .generation import HybridGenerationMixin, given_cache
 from .hybrid_cache import NemotronHCache
-from .media_slots import Media, Slots, check_counts
+from .media_slots import TILES_PER_CALL, Media, Slots, check_counts
 from .modeling_nemotron_h import NemotronHForCausalLM, RMSNorm
 from .modeling_radio import RADIOModel
 from .padding import live_positions, narrow_mask
 from .tiling import tokens_per_tile
 
-TILES_PER_CALL = 32
 PUBLISHED_IMAGE_TOKEN_ID, PUBLISHED_END_OF_TURN_ID = 131072, 12
 
 
@@ -29,7 +28,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     input_modalities = ("image", "video", "text")  # type: ignore[assignment]
     _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
-    _supports_sdpa = _supports_flash_attn = _is_stateful = True
+    _supports_sdpa = _supports_flash_attn = True
 
     def __init__(self, config: NemotronH_Nano_VL_V2_Config) -> None:
         super().__init__(config)
@@ -139,16 +138,13 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         )
         self._check_context(live[:, covered:].sum(dim=1) - (videos.new.sum(dim=1) * rate).ceil(), cache)
 
-        if len(images.wanted):
-            features = images.embed_images(self.extract_feature)
-            embeds = embeds.masked_scatter(images.new[..., None].to(embeds.device), features.to(embeds))
+        if media.has_pixels and (inputs_embeds is not None or embeds.requires_grad):
+            embeds = embeds.clone()
+        images.fill_images(embeds, self.extract_feature)
         if not len(videos.wanted):
             return embeds, None
-        features, kept = videos.embed_videos(
-            self.extract_feature, frames or videos.frames_per_row(input_ids, rate), rate
-        )
-        embeds = embeds.masked_scatter(videos.new[..., None].to(embeds.device), features.to(embeds))
-        return embeds, (~videos.new).masked_scatter(videos.new, kept.to(videos.new.device)) if rate else None
+        frames = frames or videos.frames_per_row(input_ids, rate)
+        return embeds, videos.fill_videos(embeds, self.extract_feature, frames, rate)
 
     def _check_context(self, new_positions: Tensor, cache: NemotronHCache | None) -> None:
         cached = 0 if cache is None else torch.tensor(cache.starts(len(new_positions)))
@@ -219,6 +215,8 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         Images and videos are embedded once, here, so beams and return sequences share one run of the tower.
         """
         options = _name_arguments(args, kwargs)
+        if "prompt_embeds" in options:  # as another model's assistant
+            return super().generate(**options)
         media = Media(*(options.pop(name, None) for name in Media._fields))
         inputs_embeds = options.pop("inputs_embeds", None)
         input_ids, mask = options.get("input_ids"), options.get("attention_mask")
@@ -238,6 +236,9 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
             input_ids = input_ids.to(device)
         covered = cached if input_ids.shape[1] == end else 0
         embeds, kept = self._embed(input_ids, mask, inputs_embeds, media, cache, covered)
+        if hasattr(assistant := options.get("assistant_model"), "_embed"):
+            own_embeds, own_kept = assistant._embed(input_ids.to(assistant.device), mask, None, media, None)
+            options["assistant_prompt"] = {"prompt_embeds": own_embeds, "prompt_kept": own_kept, "prompt_end": end}
         return super().generate(prompt_embeds=embeds, prompt_kept=kept, prompt_end=end, **options)
 
     def prepare_inputs_for_generation(
@@ -247,9 +248,13 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         prompt_embeds: Tensor | None = None,
         prompt_kept: Tensor | None = None,
         prompt_end: int = 0,
+        assistant_prompt: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """Feed the prompt's positions as their embeddings, whether they come at once, in chunks or at every step."""
+        """Feed the prompt's positions as their embeddings, whether they come at once, in chunks or at every step.
+
+        `assistant_prompt` holds the same three arguments for an assistant of this class, and is not for this model.
+        """
         inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds, **kwargs)
         past = 0 if (cache := inputs.get(CACHE_NAME)) is None else cache.get_seq_length()
         remaining = prompt_end - past

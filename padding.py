@@ -1,10 +1,13 @@
 """Masked positions do not exist: they are moved to the end of their row, where no layer lets them matter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def gather_positions(x: Tensor, positions: Tensor) -> Tensor:
@@ -34,28 +37,37 @@ def narrow_mask(attention_mask: Tensor | None, live: Tensor | None, past: int) -
 
 
 class Compaction:
-    """Moves each row's live positions to its front, and results back to the caller's positions."""
+    """Moves each row's live positions to its front, a slice at a time, and results back to the caller's positions."""
 
     def __init__(self, live: Tensor | None, batch: int, length: int) -> None:
         self.live = live
         self.lengths: list[int] = [length] * batch if live is None else live.sum(dim=1).tolist()
+        self.width = max(1, *self.lengths)
+        if live is not None:
+            self.order = torch.argsort(~live, dim=1, stable=True)
+            self.sources = live.cumsum(dim=1) - 1
 
-    def compact(self, x: Tensor) -> Tensor:
+    def compact(self, x: Tensor, start: int, end: int) -> Tensor:
+        """These columns of the compacted x (batch, length, size)."""
         if self.live is None:
-            return x
-        order = torch.argsort(~self.live, dim=1, stable=True)[:, : max(1, *self.lengths)]
+            return x[:, start:end]
+        order = self.order[:, start:end]
         # Zeroed, because even a masked NaN would spread through a matrix product.
-        return gather_positions(x.where(self.live.to(x.device)[..., None], 0), order)
+        return gather_positions(x, order).where(self.live.gather(1, order).to(x.device)[..., None], 0)
 
-    def restore(self, x: Tensor, before: Tensor | None = None) -> Tensor:
-        """A masked position repeats the last live one, so column -1 is the end of every row, however it is padded.
+    def restore(self, x: Tensor, start: int, into: Tensor) -> None:
+        """Write x, which begins at a column of the compacted rows, into the caller's last positions.
 
-        Ahead of a row's first live position stands `before` (batch, 1, size), or zero.
+        A masked position repeats the last live one, so column -1 is the end of every row, however it is padded.
+        Positions ahead of a row's first live one are left as they are.
         """
         if self.live is None:
-            return x
-        before = torch.zeros_like(x[:, :1]) if before is None else before
-        return gather_positions(torch.cat([before, x], dim=1), self.live.cumsum(dim=1))
+            first = start - (self.width - into.shape[1])
+            into[:, max(first, 0) : max(first + x.shape[1], 0)] = x[:, max(-first, 0) :]
+            return
+        sources = self.sources[:, -into.shape[1] :].to(x.device) - start
+        rows, columns = ((sources >= 0) & (sources < x.shape[1])).nonzero(as_tuple=True)
+        into[rows, columns] = x[rows, sources[rows, columns]]
 
 
 class Span:
@@ -69,6 +81,25 @@ class Span:
         self.row_lengths = torch.tensor(lengths, device=device)[:, None] if min(lengths) < width else None
         self.is_step = width == 1 and self.row_lengths is None
         self.attention_weights: list[Tensor] | None = None  # a list asks the attention layers for theirs
+        self._constants: dict[Hashable, Any] = {}
+
+    @classmethod
+    def fixed(cls, starts: Sequence[int], steps: int, device: torch.device) -> Self:
+        """One span for many steps. They differ only in the values of `row_starts`, which `move_to` sets."""
+        span = cls(starts, [1] * len(starts), 1, device)
+        span.end, span.row_starts = max(starts) + steps, torch.tensor(starts, device=device)[:, None]
+        return span
+
+    def move_to(self, starts: Sequence[int]) -> None:
+        assert self.row_starts is not None
+        self.row_starts.copy_(torch.tensor(starts)[:, None], non_blocking=True)
+
+    def constant(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A value that is the same in all the steps of a fixed span, made in the first."""
+        if key not in self._constants:
+            self._constants[key] = make()
+        value: T = self._constants[key]
+        return value
 
     def zero_padding(self, x: Tensor) -> Tensor:
         """x is (batch, width, size)."""

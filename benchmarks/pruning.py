@@ -6,10 +6,13 @@ python benchmarks/pruning.py [--frames 16] [--rate 0.75] [--layers 'M-M*-' | --l
 """
 
 from functools import partial
+from itertools import cycle
 
 import torch
 from full_width import AS_INPUTS, build, make_parser, photograph
 from measure import median_seconds
+
+from nemotron_h_vl.media_slots import TILES_PER_CALL
 
 # Its time is left out, so it need not be the published size.
 SMALL_TOWER = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
@@ -27,8 +30,8 @@ def main() -> None:
     frames = [scene.crop((shift, 0, shift + 400, 400)) for shift in range(args.frames)]
     content = [{"type": "video", "video": frames}, {"type": "text", "text": "What is in the video?"}]
     inputs = processor.apply_chat_template([{"role": "user", "content": content}], **AS_INPUTS, fps=2).to(args.device)
-    features = model.extract_feature(inputs.pixel_values_videos)
-    model.extract_feature = lambda _: features
+    groups = cycle([model.extract_feature(each) for each in inputs.pixel_values_videos.split(TILES_PER_CALL)])
+    model.extract_feature = lambda _: next(groups)
     positions = dict.fromkeys((0, args.rate), 0)
 
     def prefill(rate: float) -> None:

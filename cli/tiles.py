@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from ..configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
-from ..evs import count_kept, select_tokens
+from ..evs import count_kept, measure_change, select_tokens
 from ..image_io import Picture
 from ..image_processing import NemotronNanoVLV2ImageProcessor
 from ..media_limits import LIMIT_NAMES, Limits
@@ -95,7 +95,8 @@ def _show_video(
                 embeddings[number] = model.extract_feature(images.cut_tiles(rgb, max_tiles=1))
     kept = torch.ones(len(video), tokens, dtype=torch.bool)
     if embeddings:
-        kept = select_tokens(torch.cat([embeddings[number] for number in range(len(video))]), rate).cpu()
+        change = measure_change(torch.cat([embeddings[number] for number in range(len(video))]))
+        kept = select_tokens(change, rate).cpu()
     else:
         report("The picture shows the sampled frames. Add --model to see which of their tokens pruning keeps.")
     squares = kept.unflatten(1, (math.isqrt(tokens), -1))

@@ -14,6 +14,7 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 FIRST_TEXT_TOKEN, VOCABULARY_SIZE = 10, 266
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def picture(seed, width, height):

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from support import assert_close, picture, text_ids
-from transformers import AutoModelForCausalLM, TextIteratorStreamer
+from transformers import AutoModelForCausalLM, CompileConfig, TextIteratorStreamer
 
 from nemotron_h_vl.compat import CACHE_NAME
 
 PROMPTS = ["Only some text, and longer than most.", "Two: <image> and <image>.", "<image>?"]
 IMAGES = [[], [picture(1, 130, 60), picture(2, 64, 64)], [picture(3, 50, 160)]]
+STATIC = {"cache_implementation": "static"}
 WITH_LOGITS = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -35,7 +36,15 @@ def uncached_logits(model, inputs, new_tokens):
 @pytest.mark.parametrize("padding", ["left", "right", "inside"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"use_cache": False}, {"prefill_chunk_size": 1}, {"prefill_chunk_size": 7}, {"do_sample": True}],
+    [
+        {},
+        {"use_cache": False},
+        {"prefill_chunk_size": 1},
+        {"prefill_chunk_size": 7},
+        {"do_sample": True},
+        STATIC,
+        STATIC | {"prefill_chunk_size": 1},
+    ],
     ids=str,
 )
 def test_each_row_of_a_mixed_batch_equals_that_row_alone(model, processor, padding, options):
@@ -50,9 +59,10 @@ def test_each_row_of_a_mixed_batch_equals_that_row_alone(model, processor, paddi
 
 
 @pytest.mark.parametrize("padding", ["left", "right", "inside"])
-def test_beams_of_a_mixed_batch_equal_uncached_beams_of_each_row(model, processor, padding):
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_beams_of_a_mixed_batch_equal_uncached_beams_of_each_row(model, processor, padding, kind):
     options = {"num_beams": 3, "num_return_sequences": 2, "output_scores": True, **WITH_LOGITS}
-    got = model.generate(**batch_of(processor, padding), **options)
+    got = model.generate(**batch_of(processor, padding), **options, cache_implementation=kind)
     want = [model.generate(**alone, **options, use_cache=False) for alone in each_alone(processor)]
     assert torch.equal(got.sequences[:, -6:], torch.cat([each.sequences[:, -6:] for each in want]))
     assert_close(got.sequences_scores, torch.cat([each.sequences_scores for each in want]))
@@ -141,8 +151,10 @@ def test_the_last_hidden_state_gives_the_logits(model, processor):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt_lookup_num_tokens": 3}, "cannot be rewound|stateful"),
-        ({"cache_implementation": "static"}, "'static' is not supported"),
+        ({"cache_implementation": "offloaded"}, "'offloaded' is not supported"),
+        ({"compile_config": CompileConfig()}, "needs cache_implementation='static'"),
+        (STATIC | {"use_cache": False}, "use_cache=False rules out"),
+        (STATIC | {"output_attentions": True}, "output_attentions does not work"),
         ({"max_num_tiles": 3}, "max_num_tiles"),
     ],
 )

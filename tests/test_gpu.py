@@ -47,14 +47,15 @@ def test_auto_runs_all_five_kernels(model):
         assert kernel in launched
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prefill_chunk_size": 5}], ids=str)
-def test_a_mixed_padded_batch_generates_as_on_the_cpu(model, processor, options):
+def test_a_mixed_padded_batch_generates_as_on_the_cpu(model, processor, options, kind):
     inputs = processor(
         [[], [picture(1, 130, 60)]], ["Only text.", "<image>?"], padding_side="right", return_tensors="pt"
     )
     options = options | {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     want = model.generate(**inputs, **options)
-    got = model.cuda().generate(**inputs.to("cuda"), **options)
+    got = model.cuda().generate(**inputs.to("cuda"), **options, cache_implementation=kind)
     assert_close(torch.stack(got.logits), torch.stack(want.logits))
 
 
@@ -75,11 +76,12 @@ def run_attention(model, pixels, mask, sizes):
 
 
 @pytest.mark.parametrize(
-    ("padded", "sizes"), [(False, [150, 40, 1, 1]), (True, [150, 42])], ids=["prefill, more, steps", "padded"]
+    ("padded", "sizes"), [(False, [150, 40, 1, 1]), (True, [150, 40, 1, 1])], ids=["prefill, more, steps", "padded"]
 )
 def test_sdpa_runs_on_flash(padded, sizes):
     model, pixels = checkpoints.make_model(TOWER, **ATTENTION).to("cuda", torch.bfloat16), torch.randn(2, 3, 64, 64)
     mask = (scattered_mask(3, 192, seed=1) if padded else torch.ones(3, 192)).cuda()
+    mask[:, -2:] = 1
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         run_attention(model, pixels, mask, sizes)
     used = {event.key for event in profiler.key_averages() if event.key.startswith("aten::_scaled_dot_product")}

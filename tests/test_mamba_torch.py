@@ -47,9 +47,11 @@ def test_scan_and_its_gradients_follow_the_recurrence(length, chunk_size, groups
 
 
 def test_steps_follow_the_recurrence():
-    x, dt, A, B, C, D, state = inputs = scan_inputs(9)
-    want, final = recurrence(*(tensor.double() for tensor in inputs))
-    got = [mamba_torch.step(x[:, t], dt[:, t], A, B[:, t], C[:, t], D, state) for t in range(9)]
+    x, dt, A, B, C, D, state = scan_inputs(9)
+    bias, limit = torch.randn(6), (0.4, 1.5)
+    steps = (dt + bias).exp().log1p().clamp(*limit)
+    want, final = recurrence(*(tensor.double() for tensor in (x, steps, A, B, C, D, state)))
+    got = [mamba_torch.step(x[:, t], dt[:, t], A, B[:, t], C[:, t], D, state, bias, limit) for t in range(9)]
     assert_close(torch.stack(got, dim=1), want)
     assert_close(state, final)
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, StoppingCriteria
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2_Config, NemotronHCache
 from nemotron_h_vl.compat import CACHE_NAME
-from nemotron_h_vl.evs import select_tokens
+from nemotron_h_vl.evs import measure_change, select_tokens
 
 WITH_LOGITS = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 PAD = 0
@@ -112,7 +112,7 @@ def test_each_row_of_any_mix_equals_its_solo_uncached_run(model, processor, seed
 
 @pytest.mark.parametrize(("rate", "count"), [(0.75, 512), (0.7, 614), (0.99, 256), (0, 2048)])
 def test_the_published_counts_and_ties_go_to_earlier_tokens(rate, count):
-    assert select_tokens(torch.ones(8, 256, 4, dtype=torch.bfloat16), rate).flatten().tolist() == [
+    assert select_tokens(measure_change(torch.ones(8, 256, 4, dtype=torch.bfloat16)), rate).flatten().tolist() == [
         index < count for index in range(2048)
     ]
 
