@@ -35,32 +35,59 @@ def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span
 
     Keys and values may go on past the span's end.
     """
-    if span.row_starts is not None and span.width == 1 and _has_flash(module, query):
+    is_inference = not (module.training or torch.is_grad_enabled())
+    if span.row_starts is not None and span.width == 1 and is_inference and _has_flash(module, query):
         return _flash_step(query, key, value, span, span.row_starts.to(key.device)), None
     key, value = key[:, :, : span.end], value[:, :, : span.end]
     if span.row_starts is None:
-        return attend(module, query, key, value, _causal_mask(module, query, span.end))
+        return _attend_from_end(module, query, key, value)
     if span.width == 1:
         visible = torch.arange(span.end, device=key.device) <= span.row_starts.to(key.device)
+        if query.is_cpu and module.config._attn_implementation == "sdpa":
+            return _grouped_sdpa(module, query, key, value, visible[:, None, None]), None
         return attend(module, query, key, value, _key_mask(module, visible, query.dtype))
     # Rows that continue from different lengths: one call each needs no mask tensor, which would rule out flash.
     rows = []
     for row, start in enumerate(span.starts):
         keys = start + span.width
         row_key, row_value = key[row, None, :, :keys], value[row, None, :, :keys]
-        rows.append(attend(module, query[row, None], row_key, row_value, _causal_mask(module, query, keys))[0])
+        rows.append(_attend_from_end(module, query[row, None], row_key, row_value)[0])
     return torch.cat(rows), None
 
 
+def _attend_from_end(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    """Causal, for queries that stand at the end of the keys. SDPA's own `is_causal` would put them at the start."""
+    implementation, queries, keys = module.config._attn_implementation, query.shape[2], key.shape[2]
+    if queries == 1 or "flash" in implementation or (implementation == "sdpa" and queries == keys):
+        return attend(module, query, key, value)
+    if implementation != "sdpa":
+        return attend(
+            module, query, key, value, query.new_full((1, 1, queries, keys), -torch.inf).triu(keys - queries + 1)
+        )
+    if query.is_cpu:
+        # With the queries reversed, each row of the mask is the one before, shifted: a view of a single vector.
+        mask = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf).unfold(0, keys, 1)
+        return _grouped_sdpa(module, query.flip(2), key, value, mask).flip(1), None
+    if _has_flash(module, query):
+        return _grouped_sdpa(module, query, key, value, causal_lower_right(queries, keys)), None
+    return attend(module, query, key, value, causal_lower_right(queries, keys))
+
+
+def _grouped_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Given a mask, transformers' function would copy all the keys and values for each query head."""
+    dropout = module.attention_dropout if module.training else 0.0
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, enable_gqa=True).transpose(1, 2)
+
+
 def _has_flash(module: Any, query: Tensor) -> bool:
-    """Whether torch's own flash kernel may stand in for the implementation, in a decoding step."""
-    if not query.is_cuda or torch.is_grad_enabled() or module.training or module.config._attn_implementation == "eager":
+    """Whether torch's own flash kernel can run this, and may stand in for the implementation."""
+    if not query.is_cuda or module.config._attn_implementation == "eager":
         return False
     fits = query.dtype in (torch.bfloat16, torch.float16) and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
     return fits and _runs_flash(query.device)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _runs_flash(device: torch.device) -> bool:
     return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -88,17 +115,6 @@ def _flash_step(query: Tensor, key: Tensor, value: Tensor, span: Span, row_start
         seqused_k=(row_starts.int().expand(batch, heads) + 1).flatten(),
     )[0]
     return attended.reshape(batch, 1, -1, size)
-
-
-def _causal_mask(module: Any, query: Tensor, keys: int) -> Tensor | None:
-    """For queries that stand at the end of the keys."""
-    implementation, queries = module.config._attn_implementation, query.shape[2]
-    if queries == 1 or "flash" in implementation:
-        return None
-    if implementation == "sdpa":
-        # Its own is_causal would put the queries at the start of the keys.
-        return None if queries == keys else causal_lower_right(queries, keys)
-    return query.new_full((1, 1, queries, keys), -torch.inf).triu(keys - queries + 1)
 
 
 def _key_mask(module: Any, visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -62,7 +62,7 @@ def stop_drafts_at_strings(drafter: Any, stop_strings: Any, tokenizer: Any) -> A
         ids, logits = get_candidates(input_ids, **kwargs)
         known = input_ids.shape[1]
         for end in range(known, ids.shape[1]):
-            if torch.any(stops(ids[:, : end + 1], None)):  # type: ignore[arg-type]
+            if torch.any(stops(ids[:, : end + 1], None)):
                 return ids[:, :end], None if logits is None or end == known else logits[:, : end - known]
         return ids, logits
 

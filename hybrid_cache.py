@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -134,9 +135,9 @@ class NemotronHCache(Cache):
     def rewind(self, row: int, bookmark: Bookmark) -> None:
         """The positions that the row has seen since the bookmark become masked ones."""
         self.live_lengths[row] = bookmark.live_length
-        tensors = self._overwritten()
-        for tensor, saved in zip(tensors, bookmark.tensors or [0] * len(tensors), strict=True):  # an empty cache's
-            tensor[row] = saved
+        # The bookmark of an empty cache has no tensors.
+        for tensor, saved in zip_longest(self._overwritten(), bookmark.tensors):
+            tensor[row] = 0 if saved is None else saved
 
     def _overwritten(self) -> list[Tensor]:
         """The tensors whose earlier values a call destroys."""

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -24,8 +24,11 @@ INSTALL_COMMANDS = {
 BUILD_TOOLS_COMMAND = "pip install -U setuptools wheel ninja"
 
 
-@functools.cache
-def _mamba_ssm() -> SimpleNamespace:
+# Filled by `missing_packages`. Plain attributes, because torch.compile cannot follow an import.
+_kernels = SimpleNamespace()
+
+
+def _load_mamba_ssm() -> None:
     try:
         importlib.import_module("mamba_ssm")
     except ImportError:
@@ -33,23 +36,21 @@ def _mamba_ssm() -> SimpleNamespace:
         if (spec := importlib.util.find_spec("mamba_ssm")) is None:
             raise
         sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
-    return SimpleNamespace(
-        scan=importlib.import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined,
-        step=importlib.import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update,
-        norm=importlib.import_module("mamba_ssm.ops.triton.layernorm_gated").rmsnorm_fn,
-    )
+    _kernels.scan = importlib.import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
+    _kernels.step = importlib.import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update
+    _kernels.norm = importlib.import_module("mamba_ssm.ops.triton.layernorm_gated").rmsnorm_fn
 
 
-@functools.cache
-def _causal_conv1d() -> ModuleType:
-    return importlib.import_module("causal_conv1d")
+def _load_causal_conv1d() -> None:
+    package = importlib.import_module("causal_conv1d")
+    _kernels.convolve, _kernels.convolve_step = package.causal_conv1d_fn, package.causal_conv1d_update
 
 
 @functools.cache
 def missing_packages() -> dict[str, str]:
-    """The kernel packages that cannot be imported, each with the reason."""
+    """Import the kernels. Returns the packages that cannot be imported, each with the reason."""
     missing = {}
-    for package, load in (("causal-conv1d", _causal_conv1d), ("mamba-ssm", _mamba_ssm)):
+    for package, load in (("causal-conv1d", _load_causal_conv1d), ("mamba-ssm", _load_mamba_ssm)):
         try:
             load()
         except Exception as error:  # an extension built for another torch fails in many ways
@@ -87,7 +88,7 @@ def _check_offsets(x: Tensor) -> None:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
     _check_offsets(x)
-    kernel = functools.partial(_causal_conv1d().causal_conv1d_fn, weight=weight, bias=bias, activation="silu")
+    kernel = functools.partial(_kernels.convolve, weight=weight, bias=bias, activation="silu")
     if any(size % 8 for size in (x.shape[2], x.stride(0), x.stride(1), x.storage_offset())):
         # Only the kernel for channel-first input takes any width, and it has no argument for the history.
         whole: Tensor = kernel(torch.cat([history, x], dim=1).mT.contiguous())
@@ -97,7 +98,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) ->
 
 
 def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
-    y: Tensor = _causal_conv1d().causal_conv1d_update(x, history.mT, weight, bias, activation="silu")
+    y: Tensor = _kernels.convolve_step(x, history.mT, weight, bias, activation="silu")
     return y
 
 
@@ -107,7 +108,7 @@ def scan(
     _check_offsets(x)
     # The chunk size changes only rounding, and the kernels need a power of two that suits their matrix products.
     chunk_size = max(16, 1 << (chunk_size - 1).bit_length())
-    y, state = _mamba_ssm().scan(x, dt, A, B, C, chunk_size, D=D, initial_states=state, return_final_states=True)
+    y, state = _kernels.scan(x, dt, A, B, C, chunk_size, D=D, initial_states=state, return_final_states=True)
     return y, state
 
 
@@ -129,11 +130,11 @@ def step(
     # Zero strides select its fast path for one value per head.
     dt, A = dt[..., None].expand_as(x), A[:, None, None].expand(state.shape[1:])
     D, bias = (each[:, None].expand(x.shape[1:]) for each in (D, bias))
-    y: Tensor = _mamba_ssm().step(state, x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=unlimited)
+    y: Tensor = _kernels.step(state, x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=unlimited)
     return y
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
     _check_offsets(gate)
-    y: Tensor = _mamba_ssm().norm(x, weight, None, z=gate, eps=eps, group_size=group_size, norm_before_gate=False)
+    y: Tensor = _kernels.norm(x, weight, None, z=gate, eps=eps, group_size=group_size, norm_before_gate=False)
     return y

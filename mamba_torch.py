@@ -21,7 +21,7 @@ MAX_CHUNK_SIZE, MAX_CPU_INFERENCE_CHUNK_SIZE = 64, 32
 
 
 def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.float() if x.itemsize < 4 else x
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
@@ -35,9 +35,10 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) ->
 
 def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
     """`convolve` for one position, x (b, c), which is shifted into history in place."""
-    y = convolve(x[:, None], weight, bias, history)[:, 0]
-    history.copy_(torch.cat([history, x[:, None]], dim=1)[:, 1:])
-    return y
+    window = torch.cat([history, x[:, None]], dim=1)
+    history.copy_(window[:, 1:])
+    y = (_widen(window) * weight.T).sum(dim=1)
+    return F.silu(y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 def time_steps(dt: Tensor, bias: Tensor, limit: Sequence[float]) -> Tensor:

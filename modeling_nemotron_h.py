@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from .attention import attend_causally
 from .compat import CACHE_NAME
 from .configuration_nemotron_h import NemotronHConfig
+from .cpu_products import fast_products
 from .generation import HybridGenerationMixin, given_cache
 from .hybrid_cache import LayerCache, NemotronHCache
 from .mamba_mixer import CausalConv1d, MambaMixer, select_ops
@@ -205,10 +206,11 @@ class NemotronHModel(NemotronHPreTrainedModel):
     def _run_layers(self, embeds: Tensor, span: Span, cache: NemotronHCache | None, every_layer: bool) -> list[Tensor]:
         """The input of every layer, if asked for, and then the normalised output."""
         hidden, layer_inputs = embeds.float() if self.config.residual_in_fp32 else embeds, []
-        for index, layer in enumerate(self.layers):
-            if every_layer:
-                layer_inputs.append(hidden)
-            hidden = layer(hidden, span, None if cache is None else cache.layers[index])
+        with fast_products(embeds):
+            for index, layer in enumerate(self.layers):
+                if every_layer:
+                    layer_inputs.append(hidden)
+                hidden = layer(hidden, span, None if cache is None else cache.layers[index])
         return [*layer_inputs, self.norm_f(hidden)]
 
     def _check_can_output_attentions(self, attention_mask: Tensor | None) -> None:
@@ -254,7 +256,9 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
             _positions_to_keep=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) else 0,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(stack.last_hidden_state[:, kept]).float()
+        hidden = stack.last_hidden_state[:, kept]
+        with fast_products(hidden):
+            logits = self.lm_head(hidden).float()
         loss = None if labels is None else _next_token_loss(logits, labels, attention_mask)
         passed_on = {name: value for name, value in stack.items() if name != "last_hidden_state"}
         result = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)

@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 from .checkpoint import StrictPreTrainedModel
 from .compat import CACHE_NAME
 from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
+from .cpu_products import fast_products
 from .evs import check_pruning_rate
 from .generation import HybridGenerationMixin, given_cache
 from .hybrid_cache import NemotronHCache
@@ -92,7 +93,8 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         merge, side = self.merge_size, self.config.force_image_size // self.config.patch_size
         features = self.vision_model(tiles).features
         merged = rearrange(features, f"t (r y q x) d -> t {order} (y x d)", r=side // merge, y=merge, x=merge)
-        embeddings: Tensor = self.mlp1(merged)
+        with fast_products(merged):
+            embeddings: Tensor = self.mlp1(merged)
         return embeddings
 
     def _embed(
@@ -236,7 +238,8 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
             input_ids = input_ids.to(device)
         covered = cached if input_ids.shape[1] == end else 0
         embeds, kept = self._embed(input_ids, mask, inputs_embeds, media, cache, covered)
-        if hasattr(assistant := options.get("assistant_model"), "_embed"):
+        assistant: Any = options.get("assistant_model")
+        if hasattr(assistant, "_embed"):
             own_embeds, own_kept = assistant._embed(input_ids.to(assistant.device), mask, None, media, None)
             options["assistant_prompt"] = {"prompt_embeds": own_embeds, "prompt_kept": own_kept, "prompt_end": end}
         return super().generate(prompt_embeds=embeds, prompt_kept=kept, prompt_end=end, **options)

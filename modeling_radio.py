@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from .attention import attend
 from .configuration_radio import RADIOConfig
+from .cpu_products import fast_products
 
 
 class RadioOutput(NamedTuple):
@@ -118,6 +119,9 @@ class RADIOModel(PreTrainedModel):
 
     def forward(self, pixel_values: Tensor) -> RadioOutput:
         """pixel_values are normalised, and (batch, 3, height, width) with sides that are multiples of the patch."""
-        tokens = self.radio_model["model"](pixel_values)
+        vit: Any = self.radio_model["model"]
+        tokens = vit.patch_generator(pixel_values)
+        with fast_products(tokens):
+            tokens = vit.blocks(tokens)
         summary = [tokens[:, i] for i, used in enumerate(self.config.class_tokens_in_summary) if used]
         return RadioOutput(torch.cat(summary, dim=1), tokens[:, self.config.num_prefix_tokens :])

@@ -57,7 +57,7 @@ class StaticSteps:
         """Not with `torch.cuda.graph`, which empties the allocator's cache and so slows the next prompt."""
         with _side_stream(self.embeds.device):
             graph, self.pool = torch.cuda.CUDAGraph(), torch.cuda.MemPool()
-            graph.capture_begin(self.pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(self.pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
             try:
                 self.outputs = self.step(*arguments)
             finally:
@@ -78,10 +78,14 @@ def static_steps_if_asked(model: Any, cache: Any, config: Any, prompt_length: in
         yield
         return
     devices = {parameter.device for parameter in model.get_decoder().parameters()}
-    is_spread = len(devices) > 1 or torch.device("meta") in devices
-    if is_spread:
-        warnings.warn("The language model is not on one GPU, so its steps run without a CUDA graph.", stacklevel=1)
-    capture = devices.pop().type == "cuda" and not is_spread and not config.disable_compile
+    obstacle = None
+    if len(devices) > 1 or torch.device("meta") in devices:
+        obstacle = "The language model is not on one GPU"
+    elif getattr(model, "is_loaded_in_8bit", False):
+        obstacle = "bitsandbytes' 8-bit layers wait for the device"
+    if obstacle:
+        warnings.warn(f"{obstacle}, so the steps run without a CUDA graph.", stacklevel=1)
+    capture = devices.pop().type == "cuda" and not obstacle and not config.disable_compile
     compile_config = None if config.disable_compile else config.compile_config
     cache.static_steps = StaticSteps(config.max_length - prompt_length, compile_config, capture)
     try:

@@ -12,7 +12,8 @@ import torch
 from measure import describe, in_new_process, median_seconds, peak_bytes
 from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 
-from nemotron_h_vl import mamba_cuda, mamba_torch
+from nemotron_h_vl import mamba_torch
+from nemotron_h_vl.mamba_mixer import select_ops
 
 HEADS, HEAD_DIM, GROUPS, STATE, CHUNK = 128, 80, 8, 128, 128
 
@@ -22,7 +23,11 @@ def transformers_scan(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: An
     return torch_code(x, dt, A, B, C, chunk_size, D=D, initial_states=state, return_final_states=True)
 
 
-SCANS = {"transformers": transformers_scan, "torch back end": mamba_torch.scan, "CUDA back end": mamba_cuda.scan}
+def kernel_scan(*inputs: Any) -> Any:
+    return select_ops("cuda", "cuda").scan(*inputs)
+
+
+SCANS = {"transformers": transformers_scan, "torch back end": mamba_torch.scan, "CUDA back end": kernel_scan}
 
 
 def make_inputs(tokens: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:

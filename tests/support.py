@@ -5,12 +5,15 @@ import io
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).resolve().parents[1]
 FIRST_TEXT_TOKEN, VOCABULARY_SIZE = 10, 266
@@ -113,3 +116,37 @@ def count_calls(module, measure=len):
     seen = []
     module.register_forward_pre_hook(lambda _, args: seen.append(measure(args[0])))
     return seen
+
+
+class Operations(TorchDispatchMode):
+    """Notes each of torch's operations, with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((function, args))
+        return function(*args, **kwargs or {})
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made inside it have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given, made = (
+            {x.untyped_storage() for x in tree_leaves(xs) if torch.is_tensor(x)} for xs in ((args, kwargs), result)
+        )
+        for storage in made - given:
+            self.add(storage.nbytes())
+            weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
+
+    def add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)

@@ -55,7 +55,7 @@ def without(monkeypatch):
     def remove(*packages):
         for package in ("mamba_ssm", "causal_conv1d"):
             module = "no_such_module" if package in packages else "math"
-            monkeypatch.setattr(mamba_cuda, f"_{package}", lambda module=module: importlib.import_module(module))
+            monkeypatch.setattr(mamba_cuda, f"_load_{package}", lambda module=module: importlib.import_module(module))
         forget()
 
     yield remove

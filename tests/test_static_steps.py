@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import checkpoints
 import pytest
 import torch
-from support import DEVICES, assert_close, assert_relatively_close, count_calls, scattered_mask, text_ids
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import DEVICES, Operations, assert_close, assert_relatively_close, count_calls, scattered_mask, text_ids
 from transformers import CompileConfig, LogitsProcessorList
 
 from nemotron_h_vl import NemotronHCache
@@ -66,28 +65,21 @@ def test_a_step_on_the_kernels_compiles_whole(dtype, tolerance):
     assert_relatively_close(got, logits_of(model, inputs), tolerance)
 
 
-class HostReads(TorchDispatchMode):
-    """Notes the operations whose result or shape the host would have to wait for."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        by_integers = function is torch.ops.aten.index.Tensor and all(
-            i is None or i.dtype != torch.bool for i in args[1]
-        )
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags) and not by_integers:
-            self.seen.append(function)
-        return function(*args, **kwargs or {})
+def makes_the_host_wait(function, args):
+    """For a value, or for a shape that depends on values."""
+    if function is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return function == "tolist" or bool(
+        {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*function.tags}
+    )
 
 
 def test_a_step_reads_no_value_on_the_host(model, monkeypatch):
-    reads, counts, to_list = HostReads(), [], torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.seen.append("tolist") or to_list(tensor))
-    model.register_forward_pre_hook(lambda *_: reads.seen.clear())
-    model.register_forward_hook(lambda *_: counts.append(len(reads.seen)))
-    with reads:
+    operations, counts, to_list = Operations(), [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: operations.calls.append(("tolist", ())) or to_list(x))
+    model.register_forward_pre_hook(lambda *_: operations.calls.clear())
+    model.register_forward_hook(lambda *_: counts.append(sum(makes_the_host_wait(*call) for call in operations.calls)))
+    with operations:
         logits_of(model, ragged(model), **STATIC)
     assert counts[0] > 0  # the prompt's mask
     assert counts[1:] == [0] * 11
