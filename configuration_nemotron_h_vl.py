@@ -1,6 +1,8 @@
 """Configuration of Nemotron Nano 2 VL: a C-RADIO tower, a projector and a NemotronH language model."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -93,6 +95,15 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
     @mamba_backend.setter
     def mamba_backend(self, backend: str) -> None:
         self.llm_config.mamba_backend = backend
+
+    # A model that is loaded from a ModelOpt export keeps its hf_quant_config.json here, since vLLM looks for that file.
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)
+        if settings := getattr(self, "_hf_quant_config", None):
+            Path(save_directory, "hf_quant_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_dict().items() if name != "_hf_quant_config"}
 
 
 def _refuse_omni(top: dict[str, Any], llm: dict[str, Any], vision: dict[str, Any]) -> None:

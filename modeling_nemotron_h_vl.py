@@ -49,7 +49,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         )
         self.language_model = NemotronHForCausalLM(config.llm_config)
         self._stop_at_end_of_turn()
-        self.post_init()  # type: ignore[no-untyped-call]
+        self.post_init()
 
     @property
     def base_model(self) -> nn.Module:

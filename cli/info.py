@@ -17,6 +17,7 @@ PACKAGES = (
     "timm",
     "av",
     "pillow-heif",
+    "bitsandbytes",
     "triton",
     *INSTALL_COMMANDS,
     "flash-attn",

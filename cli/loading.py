@@ -10,15 +10,17 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from transformers import AutoProcessor, PreTrainedConfig
 
+from ..checkpoint import tensor_names
 from ..configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from ..demo import CHECKPOINT
 from ..modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from ..modelopt_export import declared_algorithm, find_scales, is_another_library, make_room, read_settings
 from ..registration import register
 from .output import report
 
 VISION_PARTS = ("vision_model.", "mlp1.")
 CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
-WORKING_MEMORY = 0.08  # beside the weights, as a share of them: 2.1 GB for the 12B model
+WORKING_MEMORY = 0.08  # beside the weights, as a share of their unquantised size: 2.1 GB for the 12B model
 
 
 class Checkpoint:
@@ -35,7 +37,7 @@ class Checkpoint:
         self.config = _read_config(self.folder)
 
     def check_memory(self) -> None:
-        needed = self._empty_model().get_memory_footprint() * (1 + WORKING_MEMORY)
+        needed = self._weight_bytes() + self._empty_model().get_memory_footprint() * WORKING_MEMORY
         place, free = free_memory()
         if needed > free:
             raise MemoryError(
@@ -75,6 +77,21 @@ class Checkpoint:
         if self.is_repo:
             self.folder = _download(self.name, ["*.json", *patterns])
         report(f"Loading {self.folder}")
+
+    def _weight_bytes(self) -> int:
+        """What the weights take in memory, where packed ones stay packed. The files may not be here yet."""
+        model, declared = self._empty_model(), getattr(self.config, "quantization_config", None)
+        files = {path.name: path for path in self.folder.iterdir()}
+        if is_another_library(declared):
+            stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+            return stored or int(model.get_memory_footprint())
+        algorithm = declared_algorithm(declared, read_settings(files.get("hf_quant_config.json")))
+        names = tensor_names(files.get)
+        if algorithm and not names:  # the published exports pack every projection of the language layers
+            scale = "weight_scale_2" if algorithm == "NVFP4" else "weight_scale"
+            names = [f"{name}.{scale}" for name, _ in model.named_modules() if name.endswith("_proj")]
+        make_room(model, find_scales(names))
+        return int(model.get_memory_footprint())
 
     def _empty_model(self) -> Any:
         with torch.device("meta"):

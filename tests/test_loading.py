@@ -100,7 +100,7 @@ def test_a_tensor_that_would_be_dropped_is_refused(tmp_path):
     config = checkpoints.make_config()
     weights = checkpoints.make_weights(config) | {
         "vision_model.radio_model.summary_idxs": torch.arange(3),
-        "language_model.backbone.layers.1.mixer.up_proj.weight_scale": torch.ones(1),
+        "language_model.backbone.layers.1.mixer.up_proj.weight_scale_inv": torch.ones(1),
     }
     with pytest.raises(ValueError, match=r"no place for 1 tensor .*weight_scale.*quantised"):
         AutoModelForCausalLM.from_pretrained(checkpoints.write_published(tmp_path, config, weights))
