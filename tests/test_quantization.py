@@ -302,6 +302,8 @@ def test_bitsandbytes_quantises_the_language_layers_alone(tmp_path, bnb, inputs,
     for each in (model, again):
         assert bits({name: each.get_parameter(name) for name in per_head}) == bits(per_head)
     assert loading.Checkpoint(str(saved))._weight_bytes() == (saved / "model.safetensors").stat().st_size
+    answers = [model.generate(**inputs, max_new_tokens=6, cache_implementation=kind) for kind in ("static", "dynamic")]
+    assert torch.equal(*answers)
 
 
 @pytest.mark.gpu
@@ -337,3 +339,4 @@ def test_an_export_on_a_gpu(tmp_path, inputs, algorithm, route):
     logits, tokens = plain(**inputs).logits, plain.generate(**inputs, max_new_tokens=8)
     assert_relatively_close(model(**inputs.to("cuda")).logits, logits, 0.01)
     assert model.generate(**inputs, max_new_tokens=8).tolist() == tokens.tolist()
+    assert model.generate(**inputs, max_new_tokens=8, cache_implementation="static").tolist() == tokens.tolist()
