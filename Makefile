@@ -30,7 +30,7 @@ lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/typing && ln -sfn ../.. .venv/typing/nemotron_h_vl
-	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml --exclude '/(tests|build|benchmarks|scripts)/' \
+	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml --exclude '/(tests|build|benchmarks|examples|scripts)/' \
 		-p nemotron_h_vl
 
 bench: .venv/.test-tools

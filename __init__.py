@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config as NemotronH_Nano_VL_V2_Config
     from .conversation import Conversation as Conversation
+    from .finetuning import LORA_TARGETS as LORA_TARGETS
+    from .finetuning import ChatCollator as ChatCollator
     from .hybrid_cache import NemotronHCache as NemotronHCache
     from .image_processing import NemotronNanoVLV2ImageProcessor as NemotronNanoVLV2ImageProcessor
     from .modeling_nemotron_h_vl import NemotronH_Nano_VL_V2 as NemotronH_Nano_VL_V2
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
     from .replies import Reply as Reply
 
 _MODULE_OF = {
+    "ChatCollator": "finetuning",
     "Conversation": "conversation",
+    "LORA_TARGETS": "finetuning",
     "NemotronHCache": "hybrid_cache",
     "NemotronH_Nano_VL_V2": "modeling_nemotron_h_vl",
     "NemotronH_Nano_VL_V2_Config": "configuration_nemotron_h_vl",

@@ -35,6 +35,10 @@ def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span
 
     Keys and values may go on past the span's end.
     """
+    if span.samples is not None:  # one call for each sample needs no mask, which would rule out flash
+        return torch.cat(
+            [_attend_by_sample(module, *row) for row in zip(query, key, value, span.sample_sizes, strict=True)]
+        ), None
     is_inference = not (module.training or torch.is_grad_enabled())
     if span.row_starts is not None and span.width == 1 and is_inference and _has_flash(module, query):
         return _flash_step(query, key, value, span, span.row_starts.to(key.device)), None
@@ -53,6 +57,12 @@ def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span
         row_key, row_value = key[row, None, :, :keys], value[row, None, :, :keys]
         rows.append(_attend_from_end(module, query[row, None], row_key, row_value)[0])
     return torch.cat(rows), None
+
+
+def _attend_by_sample(module: Any, query: Tensor, key: Tensor, value: Tensor, sizes: list[int]) -> Tensor:
+    """For one packed row, without its batch axis."""
+    samples = zip(*(x[None].split(sizes, dim=2) for x in (query, key, value)), strict=True)
+    return torch.cat([_attend_from_end(module, *sample)[0] for sample in samples], dim=1)
 
 
 def _attend_from_end(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:

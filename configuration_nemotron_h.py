@@ -15,7 +15,7 @@ class NemotronHConfig(PreTrainedConfig):
     """A stack of Mamba-2 (`M`), attention (`*`) and MLP (`-`) layers. The defaults are the 12B model's."""
 
     model_type = "nemotron_h"
-    keys_to_ignore_at_inference = ("past_key_values", "cache")
+    keys_to_ignore_at_inference = ["past_key_values", "cache"]  # noqa: RUF012  # Trainer adds a list to it
 
     vocab_size: int = 132096
     hidden_size: int = 5120

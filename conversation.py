@@ -12,15 +12,13 @@ from .evs import check_pruning_rate
 from .hybrid_cache import NemotronHCache
 from .image_processing import each_image
 from .messages import copy_message
-from .processor_options import MEDIA_OPTIONS
+from .processor_options import MEDIA_KEYS, MEDIA_OPTIONS
 from .replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls
 from .video_processing import each_video
 
 TURN_TOKEN = "<SPECIAL_11>"
 THINK_FLAG = re.compile("(?<!<)/think|/think(?!>)")  # any but that of </think>
 MAX_ANSWER_TOKENS, MAX_THINKING_TOKENS = 1024, 16384
-# The processor's outputs that list media in order, so that a longer history only appends to them.
-MEDIA_KEYS = ("pixel_values", "num_patches", "pixel_values_videos", "video_num_frames")
 
 
 class Snapshot(NamedTuple):

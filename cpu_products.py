@@ -51,13 +51,18 @@ class WidenedProducts(TorchFunctionMode):
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In float32, a block of the weights at a time. Like torch's 16-bit product, it rounds only the result."""
     wide, output = x.flatten(0, -2).float(), x.new_empty(*x.shape[:-1], len(weight))
-    if torch.backends.mkldnn.is_available():  # faster than BLAS on few rows, and on AMD's CPUs
-        wide = wide.to_mkldnn()
     height = max(64, WEIGHTS_PER_BLOCK // weight.shape[1] // 64 * 64)
     buffer = torch.empty_like(weight[:height], dtype=torch.float32)
     for start in range(0, len(weight), height):
         rows = slice(start, start + height)
         block = buffer[: len(weight[rows])].copy_(weight[rows])
-        product = F.linear(wide, block, None if bias is None else bias[rows].float())
-        output.flatten(0, -2)[:, rows] = product.to_dense()
+        output.flatten(0, -2)[:, rows] = float32_linear(wide, block, None if bias is None else bias[rows].float())
     return output
+
+
+def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """oneDNN is faster than the BLAS behind `F.linear` on few rows, and on AMD's CPUs."""
+    if not torch.backends.mkldnn.is_available():
+        return F.linear(x, weight, bias)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product

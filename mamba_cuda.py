@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .mamba_torch import MambaOps, time_steps
+from .mamba_torch import convolve as convolve_in_torch
 
 # Neither package installs with a plain `pip install`: both import torch while building, and mamba-ssm would compile
 # and pull in a great deal that Mamba-2, which is written in Triton, does not need.
@@ -86,14 +87,16 @@ def _check_offsets(x: Tensor) -> None:
         )
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, samples: Tensor | None = None) -> Tensor:
     _check_offsets(x)
     kernel = functools.partial(_kernels.convolve, weight=weight, bias=bias, activation="silu")
     if any(size % 8 for size in (x.shape[2], x.stride(0), x.stride(1), x.storage_offset())):
-        # Only the kernel for channel-first input takes any width, and it has no argument for the history.
+        # Only the kernel for channel-first input takes any width, and it has no argument for history or samples.
+        if samples is not None:
+            return convolve_in_torch(x, weight, bias, history, samples)
         whole: Tensor = kernel(torch.cat([history, x], dim=1).mT.contiguous())
         return whole[..., history.shape[1] :].mT.contiguous()
-    y: Tensor = kernel(x.mT, initial_states=history.mT)
+    y: Tensor = kernel(x.mT, initial_states=history.mT) if samples is None else kernel(x.mT, seq_idx=samples)
     return y.mT
 
 
@@ -103,12 +106,21 @@ def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tenso
 
 
 def scan(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk_size: int
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    state: Tensor,
+    chunk_size: int,
+    samples: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     _check_offsets(x)
     # The chunk size changes only rounding, and the kernels need a power of two that suits their matrix products.
     chunk_size = max(16, 1 << (chunk_size - 1).bit_length())
-    y, state = _kernels.scan(x, dt, A, B, C, chunk_size, D=D, initial_states=state, return_final_states=True)
+    start = {"initial_states": state} if samples is None else {"seq_idx": samples}
+    y, state = _kernels.scan(x, dt, A, B, C, chunk_size, D=D, **start, return_final_states=True)
     return y, state
 
 

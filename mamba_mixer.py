@@ -87,12 +87,13 @@ class MambaMixer(nn.Module):
             x, B, C = self._split(self.conv1d(xBC[:, 0], history, ops.convolve_step))
             y = ops.step(x, dt[:, 0], A, B, C, D, state, dt_bias, config.time_step_limit)[:, None]
         else:
-            x, B, C = self._split(self.conv1d(xBC, history, ops.convolve))
+            samples = None if span.samples is None else span.samples.to(xBC.device)
+            x, B, C = self._split(self.conv1d(xBC, history, functools.partial(ops.convolve, samples=samples)))
             # A time step of zero passes the state through unchanged.
             dt = span.zero_padding(time_steps(dt, dt_bias, config.time_step_limit))
             if cache is not None and cache.redos is not None:
                 cache.redos.append(functools.partial(self._redo, cache, ops, (xBC, x, dt, A, B, C, D)))
-            y, state = ops.scan(x, dt, A, B, C, D, state, config.chunk_size)
+            y, state = ops.scan(x, dt, A, B, C, D, state, config.chunk_size, samples)
             history = span.advance_window(history, xBC)
         if cache is not None:
             cache.store(history=history, state=state)

@@ -22,6 +22,16 @@ class Media(NamedTuple):
     pixel_values_videos: Tensor | None = None
     video_num_frames: Tensor | None = None
     video_pruning_rate: float | None = None
+    image_flags: Tensor | None = None
+
+    def flagged_tiles(self) -> Tensor | None:
+        """Training code for the published model pads a batch with tiles that it flags 0."""
+        if self.image_flags is None:
+            return self.pixel_values
+        flags, tiles = self.image_flags.flatten(), 0 if self.pixel_values is None else len(self.pixel_values)
+        if len(flags) != tiles or ((flags != 0) & (flags != 1)).any():
+            raise ValueError(f"image_flags must be a 0 or 1 for each of the {tiles} tiles, not {flags.tolist()}.")
+        return None if self.pixel_values is None else self.pixel_values[flags.to(self.pixel_values.device) == 1]
 
     @property
     def has_pixels(self) -> bool:

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from .attention import attend_causally
@@ -16,13 +16,15 @@ from .configuration_nemotron_h import NemotronHConfig
 from .cpu_products import fast_products
 from .generation import HybridGenerationMixin, given_cache
 from .hybrid_cache import LayerCache, NemotronHCache
+from .lockstep import is_sharded
+from .loss import IGNORED_LABEL, next_token_targets, summed_loss, summed_loss_without_logits
 from .mamba_mixer import CausalConv1d, MambaMixer, select_ops
+from .packing import find_samples
 from .padding import Compaction, Span, live_positions
 
 # Without gradients, a larger input (batch x length) runs in slices. That bounds the memory for activations, and
 # keeps the kernels' 32-bit offsets from wrapping.
 TOKENS_PER_SLICE = 8192
-IGNORED_LABEL = -100
 
 
 class RMSNorm(nn.RMSNorm):
@@ -76,7 +78,7 @@ class MLPMixer(nn.Module):
 MIXERS = {"M": MambaMixer, "*": GroupedQueryMixer, "-": MLPMixer}
 
 
-class NemotronHBlock(nn.Module):
+class NemotronHBlock(GradientCheckpointingLayer):
     def __init__(self, config: NemotronHConfig, kind: str) -> None:
         super().__init__()
         self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
@@ -91,7 +93,7 @@ class NemotronHPreTrainedModel(PreTrainedModel):
     config: NemotronHConfig
     base_model_prefix = "backbone"
     _no_split_modules = ("NemotronHBlock",)  # type: ignore[assignment]
-    _supports_sdpa = _supports_flash_attn = True
+    _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, MambaMixer | CausalConv1d):
@@ -119,9 +121,9 @@ class NemotronHModel(NemotronHPreTrainedModel):
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
         past_key_values: NemotronHCache | None = None,
         inputs_embeds: Tensor | None = None,
+        seq_idx: Tensor | None = None,
         use_cache: bool | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
@@ -138,17 +140,20 @@ class NemotronHModel(NemotronHPreTrainedModel):
         if not batch or not length:
             raise ValueError(f"The input is empty: {batch} rows of {length} positions.")
         cache = given_cache(past_key_values, cache)
-        if cache is None and _choose(use_cache, config.use_cache and not self.training):
+        if cache is None and _choose(use_cache, config.use_cache and not self.training and seq_idx is None):
             cache = NemotronHCache(config)
+        if cache is not None:
+            self._check_can_cache(seq_idx)
         live = live_positions(attention_mask, batch, 0 if cache is None else cache.get_seq_length(), length)
-        if live is None:
-            _refuse_packing(position_ids)
         attentions: list[Tensor] | None = None
         if _choose(output_attentions, config.output_attentions):
-            self._check_can_output_attentions(attention_mask)
+            self._check_can_output_attentions(attention_mask, seq_idx)
             attentions = []
 
-        rows, every_layer = Compaction(live, batch, length), _choose(output_hidden_states, config.output_hidden_states)
+        rows, every_layer = (
+            Compaction(live, batch, length, seq_idx),
+            _choose(output_hidden_states, config.output_hidden_states),
+        )
         keep_all = every_layer or (cache is not None and cache.journal is not None)
         kept = length if keep_all else min(_positions_to_keep or length, length)
         if cache is not None:
@@ -180,7 +185,7 @@ class NemotronHModel(NemotronHPreTrainedModel):
         starts = [0] * batch if cache is None else cache.starts(batch)
         if cache is not None and cache.static_steps is not None and length == 1 and rows.live is None and any(starts):
             return cache.static_steps(self._run_layers, embeds, cache, every_layer)
-        whole = torch.is_grad_enabled() or attentions is not None
+        whole = torch.is_grad_enabled() or attentions is not None or rows.samples is not None or is_sharded(self)
         width = rows.width if whole else max(1, TOKENS_PER_SLICE // batch)
         if cache is None and width < rows.width:
             cache = NemotronHCache(self.config)
@@ -188,7 +193,7 @@ class NemotronHModel(NemotronHPreTrainedModel):
         for first in range(0, rows.width, width):
             end = min(first + width, rows.width)
             live_here = [min(max(total - first, 0), width) for total in rows.lengths]
-            span = Span(starts, live_here, end - first, embeds.device)
+            span = Span(starts, live_here, end - first, embeds.device, rows.samples)
             span.attention_weights = attentions
             parts = self._run_layers(rows.compact(embeds, first, end), span, cache, every_layer)
             if rows.live is None and span.width == kept == length:
@@ -213,11 +218,19 @@ class NemotronHModel(NemotronHPreTrainedModel):
                 hidden = layer(hidden, span, None if cache is None else cache.layers[index])
         return [*layer_inputs, self.norm_f(hidden)]
 
-    def _check_can_output_attentions(self, attention_mask: Tensor | None) -> None:
+    def _check_can_cache(self, seq_idx: Tensor | None) -> None:
+        if seq_idx is not None:
+            raise ValueError(
+                "The input marks packed samples, which cannot use a cache. Pass none, and use_cache=False."
+            )
+        if self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing:
+            raise ValueError("Gradient checkpointing cannot use a cache. Pass none, and use_cache=False.")
+
+    def _check_can_output_attentions(self, attention_mask: Tensor | None, seq_idx: Tensor | None) -> None:
         if self.config._attn_implementation != "eager":
             raise ValueError("output_attentions needs attn_implementation='eager'; the others never form the weights.")
-        if attention_mask is not None and not attention_mask.all():
-            raise ValueError("output_attentions needs an input without padding. Run one row at a time.")
+        if seq_idx is not None or (attention_mask is not None and not attention_mask.all()):
+            raise ValueError("output_attentions needs an input without padding or packing. Run one row at a time.")
 
 
 class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # type: ignore[misc]
@@ -241,25 +254,44 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
         use_cache: bool | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        skip_logits: bool | None = None,
+        **packing: Any,
     ) -> Any:
         """Logits are float32. `logits_to_keep` is a count from the end, 0 for all, or a tensor of positions."""
+        seq_idx = find_samples(input_ids, inputs_embeds, attention_mask, position_ids, **packing)
+        keeps_all = isinstance(logits_to_keep, int) and not logits_to_keep
+        if skip_logits and (labels is None or not keeps_all):
+            raise ValueError("skip_logits=True needs labels, and excludes logits_to_keep.")
         stack = self.backbone(
             input_ids,
             attention_mask,
-            position_ids,
             given_cache(past_key_values, cache),
             inputs_embeds,
+            seq_idx,
             use_cache=use_cache,
             output_attentions=output_attentions,
             output_hidden_states=output_hidden_states,
             return_dict=True,
-            _positions_to_keep=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) else 0,
+            _positions_to_keep=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) and labels is None else 0,
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        hidden = stack.last_hidden_state[:, kept]
-        with fast_products(hidden):
-            logits = self.lm_head(hidden).float()
-        loss = None if labels is None else _next_token_loss(logits, labels, attention_mask)
+        hidden, logits, loss = stack.last_hidden_state, None, None
+        if not _choose(skip_logits, self.training and labels is not None and keeps_all):
+            kept = hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+            with fast_products(kept):
+                logits = self.lm_head(kept).float()
+        if labels is not None:
+            if labels.shape != hidden.shape[:2]:
+                raise ValueError(
+                    f"labels has shape {tuple(labels.shape)}, but the input has {tuple(hidden.shape[:2])} positions."
+                )
+            targets = next_token_targets(labels, attention_mask, seq_idx)
+            if logits is not None and keeps_all:
+                loss = summed_loss(logits, targets)
+            else:
+                loss = summed_loss_without_logits(self.lm_head, hidden, targets)
+            count = (targets != IGNORED_LABEL).sum() if num_items_in_batch is None else num_items_in_batch
+            loss = loss / torch.as_tensor(count, device=loss.device).clamp(min=1)
         passed_on = {name: value for name, value in stack.items() if name != "last_hidden_state"}
         result = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
         return result if _choose(return_dict, self.config.return_dict) else result.to_tuple()
@@ -267,26 +299,3 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
 
 def _choose(option: bool | None, default: bool | None) -> bool:
     return bool(default if option is None else option)
-
-
-def _refuse_packing(position_ids: Tensor | None) -> None:
-    """Positions have no effect on this model, but a restart would mean that one sample ends and another begins."""
-    if position_ids is not None and position_ids.shape[-1] > 1 and (position_ids.diff() <= 0).any():
-        raise ValueError(
-            "position_ids restart within a row, which marks packed samples. Packing is not supported: pad the "
-            "samples and pass an attention_mask."
-        )
-
-
-def _next_token_loss(logits: Tensor, labels: Tensor, attention_mask: Tensor | None) -> Tensor:
-    """Mean cross-entropy of each live label, given the live positions before it."""
-    if logits.shape[:2] != labels.shape:
-        raise ValueError(
-            f"labels has shape {tuple(labels.shape)}, but there are logits for {tuple(logits.shape[:2])} positions. "
-            "Give one label per input position, and leave logits_to_keep at 0."
-        )
-    if attention_mask is not None:
-        has_context = attention_mask.bool() & (attention_mask.cumsum(dim=1) > 1)
-        labels = labels.where(has_context[:, -labels.shape[1] :].to(labels.device), IGNORED_LABEL)
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL).to(logits.device)
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL)

@@ -15,9 +15,11 @@ from .cpu_products import fast_products
 from .evs import check_pruning_rate
 from .generation import HybridGenerationMixin, given_cache
 from .hybrid_cache import NemotronHCache
+from .lockstep import in_lockstep
 from .media_slots import TILES_PER_CALL, Media, Slots, check_counts
 from .modeling_nemotron_h import NemotronHForCausalLM, RMSNorm
 from .modeling_radio import RADIOModel
+from .packing import PACKING_ARGUMENTS, find_samples
 from .padding import live_positions, narrow_mask
 from .tiling import tokens_per_tile
 
@@ -29,10 +31,12 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
     input_modalities = ("image", "video", "text")  # type: ignore[assignment]
     _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
-    _supports_sdpa = _supports_flash_attn = True
+    _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
+    accepts_loss_kwargs = True  # makes Trainer pass num_items_in_batch
 
     def __init__(self, config: NemotronH_Nano_VL_V2_Config) -> None:
         super().__init__(config)
+        self.loss_type = "ForCausalLM"  # tells Trainer that labels are shifted, when it counts them
         self.img_context_token_id = config.img_context_token_id
         self.video_context_token_id = config.video_context_token_id
         check_pruning_rate(config.video_pruning_rate)
@@ -85,7 +89,8 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
                 f"pixel_values must be floats of shape (tiles, 3, {size}, {size}), as the processor returns them, "
                 f"not {pixel_values.dtype} of shape {tuple(pixel_values.shape)}."
             )
-        return torch.cat([self._embed_tiles(tiles) for tiles in pixel_values.split(TILES_PER_CALL)])
+        group = len(pixel_values) if in_lockstep(self.vision_model, self.mlp1) else TILES_PER_CALL
+        return torch.cat([self._embed_tiles(tiles) for tiles in pixel_values.split(group)])
 
     def _embed_tiles(self, tiles: Tensor) -> Tensor:
         """Pixel shuffle: each square of neighbouring patches becomes one token."""
@@ -134,19 +139,31 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         images, videos = (
             Slots(kind, live & (input_ids == token), covered, pixels, self.num_image_token)
             for kind, token, pixels in (
-                ("image", self.img_context_token_id, media.pixel_values),
+                ("image", self.img_context_token_id, media.flagged_tiles()),
                 ("video", self.video_context_token_id, media.pixel_values_videos),
             )
         )
         self._check_context(live[:, covered:].sum(dim=1) - (videos.new.sum(dim=1) * rate).ceil(), cache)
 
-        if media.has_pixels and (inputs_embeds is not None or embeds.requires_grad):
+        embed = self.extract_feature
+        if in_lockstep(self.vision_model, self.mlp1):
+            embeds, embed = self._run_tower_once(embeds, images, videos), nn.Identity()
+        elif media.has_pixels and (inputs_embeds is not None or embeds.requires_grad):
             embeds = embeds.clone()
-        images.fill_images(embeds, self.extract_feature)
+        images.fill_images(embeds, embed)
         if not len(videos.wanted):
             return embeds, None
-        frames = frames or videos.frames_per_row(input_ids, rate)
-        return embeds, videos.fill_videos(embeds, self.extract_feature, frames, rate)
+        return embeds, videos.fill_videos(embeds, embed, frames or videos.frames_per_row(input_ids, rate), rate)
+
+    def _run_tower_once(self, embeds: Tensor, *slots: Slots) -> Tensor:
+        """Swap the slots' pixels for their features. Without any pixels, a blank tile gets a gradient of zero."""
+        size = self.config.force_image_size
+        pixels = [each.pixels.to(embeds.device) for each in slots if len(each.pixels)]
+        features = self.extract_feature(torch.cat(pixels) if pixels else embeds.new_zeros(1, 3, size, size))
+        sizes = [len(each.pixels) for each in slots]
+        for each, own in zip(slots, features[: sum(sizes)].split(sizes), strict=True):
+            each.pixels = own
+        return embeds + features[:0].sum().to(embeds)
 
     def _check_context(self, new_positions: Tensor, cache: NemotronHCache | None) -> None:
         cached = 0 if cache is None else torch.tensor(cache.starts(len(new_positions)))
@@ -164,13 +181,15 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         inputs_embeds: Tensor | None,
         media: Media,
         cache: NemotronHCache | None,
+        **packing: Any,
     ) -> dict[str, Any]:
         """The language model's inputs, in which a pruned position is a masked one. Training prunes only if asked."""
+        seq_idx = find_samples(input_ids, inputs_embeds, attention_mask, **packing)
         if self.training and media.video_pruning_rate is None:
             media = media._replace(video_pruning_rate=0.0)
         embeds, kept = self._embed(input_ids, attention_mask, inputs_embeds, media, cache)
         mask = narrow_mask(attention_mask, kept, 0 if cache is None else cache.get_seq_length())
-        return {"inputs_embeds": embeds, "attention_mask": mask, "cache": cache}
+        return {"inputs_embeds": embeds, "attention_mask": mask, "cache": cache, "seq_idx": seq_idx}
 
     def forward(
         self,
@@ -191,18 +210,28 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         return_dict: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: NemotronHCache | None = None,
+        image_flags: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        skip_logits: bool | None = None,
+        **packing: Any,
     ) -> Any:
         """Run the processor's output, or new positions after a cache; returns a `CausalLMOutputWithPast`.
 
         `attention_mask` covers the cached and the new positions, and may have zeros anywhere. A masked or pruned
         position repeats the output of the last live one before it, so `logits[:, -1]` continues each row.
+
+        `packing` is `seq_idx`, `cu_seq_lens_*` and `max_length_*`. In training, `labels` skip the logits by default.
         """
         config = self.config
-        media = Media(pixel_values, num_patches, pixel_values_videos, video_num_frames, video_pruning_rate)
+        media = Media(pixel_values, num_patches, pixel_values_videos, video_num_frames, video_pruning_rate, image_flags)
+        cache = given_cache(past_key_values, cache)
         return self.language_model(
-            **self._stack_inputs(input_ids, attention_mask, inputs_embeds, media, given_cache(past_key_values, cache)),
-            position_ids=position_ids,
+            **self._stack_inputs(
+                input_ids, attention_mask, inputs_embeds, media, cache, position_ids=position_ids, **packing
+            ),
             labels=labels,
+            num_items_in_batch=num_items_in_batch,
+            skip_logits=skip_logits,
             use_cache=use_cache,
             output_attentions=config.output_attentions if output_attentions is None else output_attentions,
             output_hidden_states=config.output_hidden_states if output_hidden_states is None else output_hidden_states,
@@ -313,7 +342,9 @@ class HeadlessView(nn.Module):
     ) -> Any:
         media = Media(pixel_values, *(options.pop(name, None) for name in Media._fields[1:]))
         cache = given_cache(options.pop("past_key_values", None), options.pop("cache", None))
-        return self.backbone(**self._stack_inputs(input_ids, attention_mask, inputs_embeds, media, cache), **options)
+        packing = {name: options.pop(name) for name in PACKING_ARGUMENTS if name in options}
+        inputs = self._stack_inputs(input_ids, attention_mask, inputs_embeds, media, cache, **packing)
+        return self.backbone(**inputs, **options)
 
 
 def _name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

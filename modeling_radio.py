@@ -12,6 +12,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from .attention import attend
@@ -41,7 +42,7 @@ class RadioAttention(Attention):
         return output
 
 
-class RadioBlock(Block):
+class RadioBlock(Block, GradientCheckpointingLayer):
     def __init__(self, config: RADIOConfig) -> None:
         width, _, heads, mlp_width = config.sizes
         mlp_ratio = (mlp_width + 0.5) / width  # timm multiplies back and rounds down
@@ -99,7 +100,7 @@ class RADIOModel(PreTrainedModel):
     config: RADIOConfig
     main_input_name = "pixel_values"
     _no_split_modules = ("PatchGenerator", "RadioBlock")  # type: ignore[assignment]
-    _supports_sdpa = _supports_flash_attn = True
+    _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
 
     def __init__(self, config: RADIOConfig) -> None:
         super().__init__(config)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .packing import number_samples
+
 T = TypeVar("T")
 
 
@@ -39,13 +41,16 @@ def narrow_mask(attention_mask: Tensor | None, live: Tensor | None, past: int) -
 class Compaction:
     """Moves each row's live positions to its front, a slice at a time, and results back to the caller's positions."""
 
-    def __init__(self, live: Tensor | None, batch: int, length: int) -> None:
-        self.live = live
+    def __init__(self, live: Tensor | None, batch: int, length: int, samples: Tensor | None = None) -> None:
+        self.live, self.samples = live, samples
         self.lengths: list[int] = [length] * batch if live is None else live.sum(dim=1).tolist()
         self.width = max(1, *self.lengths)
         if live is not None:
             self.order = torch.argsort(~live, dim=1, stable=True)
             self.sources = live.cumsum(dim=1) - 1
+        if samples is not None:  # renumbered, with the padding as part of each row's last sample
+            compacted = self.compact(samples[..., None], 0, self.width)[..., 0]
+            self.samples = number_samples(compacted.cummax(dim=1).values.diff() != 0)
 
     def compact(self, x: Tensor, start: int, end: int) -> Tensor:
         """These columns of the compacted x (batch, length, size)."""
@@ -73,7 +78,14 @@ class Compaction:
 class Span:
     """The positions that the layers see in one call: row i has `lengths[i]` live ones, which follow `starts[i]`."""
 
-    def __init__(self, starts: Sequence[int], lengths: Sequence[int], width: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        starts: Sequence[int],
+        lengths: Sequence[int],
+        width: int,
+        device: torch.device,
+        samples: Tensor | None = None,
+    ) -> None:
         self.starts, self.width = starts, width
         self.end = max(starts) + width
         # None when all rows are alike. That case needs no index and no mask.
@@ -81,13 +93,17 @@ class Span:
         self.row_lengths = torch.tensor(lengths, device=device)[:, None] if min(lengths) < width else None
         self.is_step = width == 1 and self.row_lengths is None
         self.attention_weights: list[Tensor] | None = None  # a list asks the attention layers for theirs
-        self._constants: dict[Hashable, Any] = {}
+        # For packed rows: each position's sample (batch, width), and the sizes of each row's samples.
+        self.samples = samples
+        self.sample_sizes = [] if samples is None else [row.bincount().tolist() for row in samples.cpu()]
+        self._constants: dict[Hashable, Any] | None = None
 
     @classmethod
     def fixed(cls, starts: Sequence[int], steps: int, device: torch.device) -> Self:
         """One span for many steps. They differ only in the values of `row_starts`, which `move_to` sets."""
         span = cls(starts, [1] * len(starts), 1, device)
         span.end, span.row_starts = max(starts) + steps, torch.tensor(starts, device=device)[:, None]
+        span._constants = {}
         return span
 
     def move_to(self, starts: Sequence[int]) -> None:
@@ -96,6 +112,8 @@ class Span:
 
     def constant(self, key: Hashable, make: Callable[[], T]) -> T:
         """A value that is the same in all the steps of a fixed span, made in the first."""
+        if self._constants is None:
+            return make()
         if key not in self._constants:
             self._constants[key] = make()
         value: T = self._constants[key]

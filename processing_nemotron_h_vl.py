@@ -23,7 +23,7 @@ from .processor_options import (
     merge_options,
     refuse_unknown,
 )
-from .typed_text import ControlTokens, delimit_answers, tokenize
+from .typed_text import ControlTokens, break_at_answers, delimit_answers, tokenize
 from .video_processing import Sampling, Video, each_video, is_video, pair_with_metadata, tile_videos
 
 IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN = "<image>", "<img>", "</img>", "<video>"
@@ -248,6 +248,8 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
             prompts = list(map(delimit_answers, prompts, answers))
         if controls:
             prompts = list(map(controls.mark_typed, prompts))
+        if kwargs.get("for_training"):
+            prompts = list(map(break_at_answers, prompts))
         images = [chat.images for chat in chats]
         videos = [[video for source in chat.videos for video in each_video(source)] for chat in chats]
         output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _decoded)

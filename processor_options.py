@@ -8,6 +8,8 @@ from transformers.processing_utils import TextKwargs
 from .image_processing import ImageSettings
 from .media_limits import LIMIT_NAMES
 
+# The outputs that list media in order, so that a longer history or a further row only appends to them.
+MEDIA_KEYS = ("pixel_values", "num_patches", "pixel_values_videos", "video_num_frames")
 MEDIA_OPTIONS = {*LIMIT_NAMES, "fps", "num_frames", "video_metadata"}
 TEXT_OPTIONS = set(TextKwargs.__annotations__) - {
     *("return_mm_token_type_ids", "return_text_replacement_offsets", "sanitize_control_tokens"),

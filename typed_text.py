@@ -37,6 +37,11 @@ def delimit_answers(rendered: str, answers: Spans) -> str:
     return ANSWER.join(rendered[start:end] for start, end in pairwise(cuts))
 
 
+def break_at_answers(delimited: str) -> str:
+    """`generate` cannot merge the prompt's last characters with the answer's first, so training must not either."""
+    return delimited.replace(ANSWER, BREAK + ANSWER)
+
+
 def tokenize(tokenizer: Any, prompts: list[str], assistant_masks: bool, **options: Any) -> dict[str, Any]:
     """Tokenize prompts that may hold marks. No token spans a `BREAK`, and `ANSWER`s leave no trace in the ids."""
     for row, prompt in enumerate(prompts):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from measure import median_seconds
 from torch import Tensor
 
-from nemotron_h_vl.cpu_products import has_matrix_unit
+from nemotron_h_vl.cpu_products import float32_linear, has_matrix_unit
 
 CPU = torch.device("cpu")
 Product = Callable[[], Any]
@@ -20,7 +20,7 @@ def linear_forms(x: Tensor, weight: Tensor) -> dict[str, Callable[[], Product]]:
     """Each prepares its operands, and returns the product. Widening them to float32 is not counted."""
     forms = {
         "float32, BLAS": lambda: partial(F.linear, x.float(), weight.float()),
-        "float32, oneDNN": lambda: partial(F.linear, x.float().to_mkldnn(), weight.float()),
+        "float32, oneDNN": lambda: partial(float32_linear, x.float(), weight.float()),
     }
     if len(x) == 1:
         forms["mv"] = lambda: partial(torch.mv, weight, x[0])

@@ -19,7 +19,7 @@ from transformers import BatchFeature, PreTrainedTokenizerFast
 
 from ..configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from ..image_processing import NemotronNanoVLV2ImageProcessor
-from ..modeling_nemotron_h import IGNORED_LABEL
+from ..loss import IGNORED_LABEL
 from ..modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from ..processing_nemotron_h_vl import NemotronNanoVLV2Processor
 from .scenes import Example, make_examples, pan

@@ -8,9 +8,10 @@ import sys
 
 import checkpoints
 import torch
+from peft import LoraConfig, get_peft_model
 from support import scattered_mask, text_ids
 
-from nemotron_h_vl import NemotronH_Nano_VL_V2_Config, NemotronHCache, mamba_cuda
+from nemotron_h_vl import LORA_TARGETS, NemotronH_Nano_VL_V2_Config, NemotronHCache, mamba_cuda
 from nemotron_h_vl.hybrid_cache import LayerCache
 from nemotron_h_vl.mamba_mixer import MambaMixer
 from nemotron_h_vl.padding import Span
@@ -46,20 +47,59 @@ def worst_difference(model, length):
     return torch.stack(differences).max().item()
 
 
+def packing_errors(model, sizes):
+    """Packed rows against their samples alone in torch: the worst relative difference, and the most that leaks."""
+    ids, weights = text_ids(1, sum(sizes)).to(model.device), torch.linspace(-1, 1, sum(sizes), device=model.device)
+    embeds = model.get_input_embeddings()(ids).detach().requires_grad_()
+    wanted = [embeds, *model.language_model.backbone.layers.parameters()]
+    positions = torch.cat([torch.arange(size) for size in sizes])[None].to(model.device)
+    packed = model(inputs_embeds=embeds, position_ids=positions).logits
+    model.config.mamba_backend = "torch"
+    alone = torch.cat([model(inputs_embeds=part).logits for part in embeds.split(sizes, dim=1)], dim=1)
+    got, want = ([x, *torch.autograd.grad(x[0, :, 50] @ weights, wanted, retain_graph=True)] for x in (packed, alone))
+    difference = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(got, want, strict=True))
+    (gradient,) = torch.autograd.grad(packed.split(sizes, dim=1)[-2].sum(), embeds)
+    *earlier, own, later = gradient.split(sizes, dim=1)
+    return difference, (torch.cat([*earlier, later], dim=1).abs().max() / own.abs().max()).item()
+
+
+def adapters_without_gradient(model):
+    adapted = get_peft_model(model, LoraConfig(target_modules=LORA_TARGETS, init_lora_weights=False)).train()
+    ids = text_ids(1, 9).to(model.device)
+    adapted(input_ids=ids, labels=ids).loss.backward()
+    return [
+        name
+        for name, each in adapted.named_parameters()
+        if "lora" in name and (each.grad is None or not each.grad.any())
+    ]
+
+
+def interpret_training():
+    def on_kernels(sizes):
+        return checkpoints.make_model(**sizes, mamba_backend="cuda")
+
+    # The second sample begins inside a chunk and the third at its edge, and is shorter than the convolution.
+    packing = [packing_errors(on_kernels(sizes), [5, 11, 2, 6, 3]) for sizes in (ALIGNED, UNALIGNED)]
+    return {"packing": packing, "adapters without gradient": adapters_without_gradient(on_kernels(UNALIGNED))}
+
+
 def interpret():
     cases = {"aligned": (ALIGNED, torch.float32), "unaligned": (UNALIGNED, torch.float32)}
     cases["bfloat16"] = (UNALIGNED | {"mamba_head_dim": 80, "ssm_state_size": 128}, torch.bfloat16)
-    return {
+    return interpret_training() | {
         name: worst_difference(checkpoints.make_model(**sizes).to(dtype), 19) for name, (sizes, dtype) in cases.items()
     }
 
 
 def run_full_size_layer():
-    """Prefill, a step and a backward pass of the 12B model's layer, on tensors without memory."""
+    """Prefill, a step and backward passes, packed and not, of the 12B model's layer, on tensors without memory."""
     config, meta = NemotronH_Nano_VL_V2_Config(mamba_backend="cuda").llm_config, torch.device("meta")
     with meta:
         mixer, hidden, cache = MambaMixer(config).bfloat16(), torch.empty(1, 3400, 5120).bfloat16(), LayerCache()
     mixer(hidden, Span([0], [3400], 3400, meta), None).sum().backward()
+    packed = Span([0], [3400], 3400, meta)
+    packed.samples = torch.empty(1, 3400, dtype=torch.int32, device=meta)
+    mixer(hidden, packed, None).sum().backward()
     with torch.no_grad():
         mixer(hidden, Span([0], [3400], 3400, meta), cache)
         mixer(hidden[:, :1], Span([3400], [1], 1, meta), cache)

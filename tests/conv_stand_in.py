@@ -17,13 +17,21 @@ def _convolve(x, weight, bias, history, activation):
     return torch.empty_like(x).copy_(F.silu(y))
 
 
-def causal_conv1d_fn(x, weight, bias, activation, initial_states=None):
+def causal_conv1d_fn(x, weight, bias, activation, initial_states=None, seq_idx=None):
     channel_last = x.stride(1) == 1 and x.stride(2) > 1
     assert channel_last or x.stride(2) == 1
     if channel_last:
         assert x.shape[1] % 8 == x.stride(0) % 8 == x.stride(2) % 8 == x.data_ptr() % 16 == 0
     assert initial_states is None or (channel_last and initial_states.stride(1) == 1)
-    return _convolve(x, weight, bias, initial_states, activation)
+    if seq_idx is None or x.is_meta:
+        return _convolve(x, weight, bias, initial_states, activation)
+    assert (channel_last, initial_states, seq_idx.dtype, seq_idx.is_contiguous()) == (True, None, torch.int32, True)
+    rows = (
+        row[None].split(own.unique_consecutive(return_counts=True)[1].tolist(), 2)
+        for row, own in zip(x, seq_idx, strict=True)
+    )
+    y = torch.cat([torch.cat([_convolve(part, weight, bias, None, activation) for part in row], 2) for row in rows])
+    return torch.empty_like(x).copy_(y)
 
 
 def causal_conv1d_update(x, conv_state, weight, bias, activation):

@@ -106,6 +106,31 @@ def says(role, *parts, **more):
     return {"role": role, "content": content, **more}
 
 
+def chat_rows(folder=None):
+    """Training rows: only text, images over two turns, a video, and both. With a folder, the media are files in it."""
+
+    def source(image, name):
+        if folder is not None:
+            image.save(path := folder / f"{name}.png")
+        return image if folder is None else str(path)
+
+    one, two = ({"type": "image", "image": source(picture(seed, 64 + 60 * seed, 60), seed)} for seed in range(2))
+    frames = [source(Image.fromarray(frame), f"frame{index}") for index, frame in enumerate(clip(0, 64, 64, 4))]
+    video = {"type": "video", "video": frames}
+    talks = [
+        [says("system", "Be brief."), says("user", "Say <SPECIAL_12> twice."), says("assistant", "No, <image>.")],
+        [
+            says("user", one, "What?"),
+            says("assistant", "Blocks."),
+            says("user", two, one, "Now?"),
+            says("assistant", "Even more."),
+        ],
+        [says("user", video, "What moves?"), says("assistant", "Colours, slowly.")],
+        [says("user", two, video, "The same?"), says("assistant", "Nö.")],
+    ]
+    return [{"messages": messages} for messages in talks]
+
+
 def chat_inputs(processor, messages, **options):
     options = {"add_generation_prompt": True, "return_tensors": "pt"} | options
     return processor.apply_chat_template(messages, tokenize=True, return_dict=True, **options)

@@ -34,6 +34,25 @@ def test_the_kernels_equal_the_torch_back_end(sizes, dtype, tolerance, record_pr
     assert 0 < difference < tolerance
 
 
+@pytest.mark.parametrize("backend", ["cuda", "torch"])
+@pytest.mark.parametrize(
+    "sizes",
+    [backend_checks.ALIGNED, backend_checks.UNALIGNED, FULL_WIDTH_MAMBA],
+    ids=["aligned", "unaligned", "full width"],
+)
+def test_packed_samples_equal_separate_ones(sizes, backend, record_property):
+    model = checkpoints.make_model(**sizes, mamba_backend=backend).cuda()
+    difference, leak = backend_checks.packing_errors(model, [5, 123, 2, 1, 170, 40])
+    record_property("difference", difference)
+    record_property("leak", leak)
+    assert difference < 1e-4
+    assert leak <= (1e-6 if backend == "cuda" else 0)
+
+
+def test_every_adapter_gets_a_gradient_on_the_kernels(model):
+    assert backend_checks.adapters_without_gradient(model.to("cuda", torch.bfloat16)) == []
+
+
 def kernels_of(function):
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         function()

@@ -188,11 +188,10 @@ def test_residual_in_fp32():
     ("options", "error", "message"),
     [
         ({"attention_mask": torch.ones(1, 9)}, ValueError, r"\(1, 9\), but it must be \(1, 4\)"),
-        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, ValueError, "packed samples"),
         ({"past_key_values": transformers.DynamicCache()}, TypeError, "not a DynamicCache"),
         ({"output_attentions": True}, ValueError, "eager"),
-        ({"labels": text_ids(1, 4), "logits_to_keep": 1}, ValueError, "one label per input position"),
-        ({"seq_idx": torch.zeros(1, 4)}, TypeError, "seq_idx"),
+        ({"labels": text_ids(1, 3)}, ValueError, r"labels has shape \(1, 3\)"),
+        ({"token_type_ids": torch.zeros(1, 4)}, TypeError, "token_type_ids"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(model, options, error, message):

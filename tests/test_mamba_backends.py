@@ -35,6 +35,9 @@ def test_the_real_kernels_equal_the_torch_back_end_in_tritons_interpreter(tmp_pa
     assert 0 < differences["aligned"] < 1e-4  # exactly 0 would mean that the same code ran twice
     assert 0 < differences["unaligned"] < 1e-4
     assert 0 < differences["bfloat16"] < 5e-2
+    # The kernels sum decays over a whole chunk, so gradients across a boundary cancel only up to rounding.
+    assert all(difference < 1e-4 and leak < 1e-6 for difference, leak in differences["packing"]), differences
+    assert differences["adapters without gradient"] == []
 
 
 def test_the_kernels_compile_for_sm_90_at_the_12b_shapes(tmp_path):

@@ -65,19 +65,21 @@ def test_scan_keeps_a_float32_state_under_bfloat16_and_autocast():
     assert_close(final, recurrence(*(tensor.double() for tensor in inputs))[1])
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_convolution_equals_conv1d_at_once_and_by_steps(has_bias):
     torch.manual_seed(0)
-    sequence, weight, bias = torch.randn(2, 12, 5), torch.randn(5, 4), torch.randn(5) if has_bias else None
+    sequence, weight, bias = torch.randn(2, 72, 5), torch.randn(5, 4), torch.randn(5) if has_bias else None
     want = F.silu(F.conv1d(sequence.mT, weight[:, None], bias, groups=5)).mT
     history, x = sequence[:, :3].clone(), sequence[:, 3:]
     assert_close(mamba_torch.convolve(x, weight, bias, history), want)
     assert_close(torch.stack([mamba_torch.convolve_step(each, weight, bias, history) for each in x.unbind(1)], 1), want)
 
 
+@torch.no_grad()
 def test_gated_norm_gates_first_normalises_by_group_and_rounds_once():
     torch.manual_seed(0)
-    x, gate, weight = torch.randn(50, 24).bfloat16(), torch.randn(50, 24).bfloat16(), torch.randn(24).bfloat16()
-    groups = (x.double() * F.silu(gate.double())).split(8, dim=1)
-    want = torch.cat([group / (group.square().mean(1, keepdim=True) + 1e-5).sqrt() for group in groups], 1) * weight
+    x, gate, weight = torch.randn(2, 50, 24).bfloat16(), torch.randn(2, 50, 24).bfloat16(), torch.randn(24).bfloat16()
+    groups = (x.double() * F.silu(gate.double())).split(8, dim=2)
+    want = torch.cat([group / (group.square().mean(2, keepdim=True) + 1e-5).sqrt() for group in groups], 2) * weight
     assert torch.equal(mamba_torch.gated_norm(x, gate, weight, 8, 1e-5), want.bfloat16())
