@@ -4,18 +4,18 @@ PIP := $(BIN)/python -m pip install --quiet
 MAMBA_SSM := MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation 'mamba-ssm>=2.3.2'
 OLDEST_TRANSFORMERS := 5.17.0
 
-.PHONY: demo test test-oldest test-gpu kernels lint bench
+.PHONY: demo test test-oldest test-gpu kernels lint bench bench-parts
 
 demo: .venv/.package
 	$(BIN)/nemotron-h-vl ask "What is in the picture?" demo/scene.png --model demo
 
 test: .venv/.test-tools .venv/.kernel-sources
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 # The kernels and the installation do not depend on the release of transformers.
 test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -m "not gpu" --ignore tests/test_mamba_backends.py --ignore tests/test_install.py
+	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -p xdist -n 2 -m "not gpu" --ignore tests/test_mamba_backends.py --ignore tests/test_install.py
 
 test-gpu: .venv/.test-tools
 	$(BIN)/pytest -m gpu
@@ -34,11 +34,16 @@ lint: .venv/.test-tools
 		-p nemotron_h_vl
 
 bench: .venv/.test-tools
+	$(BIN)/python benchmarks/$$($(BIN)/python -c 'import torch; print("gpu" if torch.cuda.is_available() else "cpu")').py --write
+
+bench-parts: .venv/.test-tools
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/photograph.py
 	$(BIN)/python benchmarks/pruning.py
 	$(BIN)/python benchmarks/second_question.py
 	$(BIN)/python benchmarks/video_memory.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/whole_model.py
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
