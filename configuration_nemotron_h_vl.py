@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
@@ -11,6 +11,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from .configuration_nemotron_h import NemotronHConfig
 from .configuration_radio import RADIOConfig
 from .evs import check_pruning_rate
+from .media_limits import check_switch
 from .tiling import tokens_per_tile
 
 MODEL_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
@@ -19,12 +20,15 @@ AUTO_MAP = {
     **dict.fromkeys(MODEL_AUTO_CLASSES, "modeling_nemotron_h_vl.NemotronH_Nano_VL_V2"),
 }
 PUBLISHED_CLASSES = ("configuration.NemotronH_Nano_VL_V2_Config", "modeling.NemotronH_Nano_VL_V2")
+PUBLISHED_PRUNING_RATE = 0.7
 
 
 class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
     """The keys are the published ones and the defaults are the 12B model's. Unknown keys are kept.
 
     `llm_config` and `vision_config` may be given as dicts. `text_config` is another name for `llm_config`.
+
+    Switching `for_vllm` sets `vision_config.align_corners` and `video_pruning_rate` to vLLM's or the published values.
     """
 
     model_type = "NemotronH_Nano_VL_V2"
@@ -48,7 +52,8 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
     projector_hidden_size: int = 20480
     img_context_token_id: int = 131072
     video_context_token_id: int = 131081
-    video_pruning_rate: float = 0.7
+    video_pruning_rate: float = None  # type: ignore[assignment]
+    for_vllm: bool = False
     eos_token_id: int | list[int] | None = 12
 
     # Not read by the model here. vLLM and scripts for the published model look for them.
@@ -67,7 +72,10 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
         vision: Any = self.vision_config or {"patch_size": self.patch_size}
         _refuse_omni(kwargs, *(part if isinstance(part, dict) else vars(part) for part in (llm, vision)))
         self.llm_config = NemotronHConfig(**llm) if isinstance(llm, dict) else llm
-        self.vision_config = RADIOConfig(**vision) if isinstance(vision, dict) else vision
+        corners: dict[str, Any] = {"align_corners": not self.for_vllm}
+        self.vision_config = RADIOConfig(**corners | vision) if isinstance(vision, dict) else vision
+        if self.video_pruning_rate is None:
+            self.video_pruning_rate = 0.0 if self.for_vllm else PUBLISHED_PRUNING_RATE
         self.norm_mean, self.norm_std = list(self.norm_mean), list(self.norm_std)
         if self.vit_hidden_size is None:
             self.vit_hidden_size = self.vision_config.sizes.hidden_size
@@ -75,9 +83,30 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
         named = kwargs.pop("auto_map", None) or {}
         self.auto_map = AUTO_MAP | {auto: cls for auto, cls in named.items() if not cls.endswith(PUBLISHED_CLASSES)}
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+        for part in (self.llm_config, self.vision_config):
+            part.dtype = part.dtype or self.dtype  # vLLM builds both towers in the language model's
         self._check()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "for_vllm" and check_switch(name, value) != vars(self).get(name, value):
+            self.vision_config.align_corners = not value
+            self.video_pruning_rate = 0.0 if value else PUBLISHED_PRUNING_RATE
+        super().__setattr__(name, value)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
+        """Options are applied in order. The switch goes first, so that a rate given with it wins."""
+        switch = {"for_vllm": kwargs["for_vllm"]} if "for_vllm" in kwargs else {}
+        loaded: Any = super().from_dict(config_dict, **switch | kwargs)
+        (loaded[0] if isinstance(loaded, tuple) else loaded)._check_corners()
+        return loaded  # type: ignore[no-any-return]
+
+    def _check_corners(self) -> None:
+        if self.for_vllm and self.vision_config.align_corners:
+            raise ValueError("for_vllm=True rules out align_corners=True in vision_config. Leave out one.")
+
     def _check(self) -> None:
+        self._check_corners()
         tokens_per_tile(self.force_image_size, self.patch_size, self.downsample_ratio)
         check_pruning_rate(self.video_pruning_rate)
         tower = {"vit_hidden_size": self.vision_config.sizes.hidden_size, "patch_size": self.vision_config.patch_size}
@@ -103,7 +132,10 @@ class NemotronH_Nano_VL_V2_Config(PreTrainedConfig):
             Path(save_directory, "hf_quant_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().to_dict().items() if name != "_hf_quant_config"}
+        saved = {name: value for name, value in super().to_dict().items() if name != "_hf_quant_config"}
+        for part in self.sub_configs:  # after `model.to(dtype)`, saving updates only the outer one
+            saved[part]["dtype"] = saved["dtype"] or saved[part]["dtype"]
+        return saved
 
 
 def _refuse_omni(top: dict[str, Any], llm: dict[str, Any], vision: dict[str, Any]) -> None:

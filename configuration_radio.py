@@ -1,5 +1,7 @@
 """Sizes of the C-RADIO vision tower."""
 
+import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
@@ -18,6 +20,15 @@ VIT_SIZES = {
     "vit_large_patch16_224": ViTSizes(1024, 24, 16, 4096),
     "vit_so400m_patch16_224": ViTSizes(1152, 27, 16, 4304),
     "vit_huge_patch16_224": ViTSizes(1280, 32, 16, 5120),
+}
+
+AUTO_MAP = {"AutoConfig": "configuration_radio.RADIOConfig", "AutoModel": "modeling_radio.RADIOModel"}
+# C-RADIO's users load a `CLIPImageProcessor` from the tower's folder. It only scales pixels to [0, 1].
+PREPROCESSOR = {
+    "image_processor_type": "CLIPImageProcessor",
+    "do_center_crop": False,
+    "do_normalize": False,
+    "do_resize": False,
 }
 
 
@@ -41,6 +52,7 @@ class RADIOConfig(PreTrainedConfig):
     """
 
     model_type = "c_radio"
+    _auto_class = "AutoConfig"  # makes save_pretrained copy this code
 
     args: dict[str, Any] = None  # type: ignore[assignment]
     patch_size: int = 16
@@ -51,7 +63,8 @@ class RADIOConfig(PreTrainedConfig):
     intermediate_size: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        kwargs.pop("auto_map", None)  # names code in another repo
+        if (kwargs.pop("auto_map", None) or {}).get("AutoConfig") == AUTO_MAP["AutoConfig"]:
+            self.auto_map = dict(AUTO_MAP)  # a tower that was saved by itself; the published map names another repo
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         if self.args is None:
             self.args = c_radio_v2_h_args()
@@ -63,6 +76,10 @@ class RADIOConfig(PreTrainedConfig):
         for name in ("model_norm", "vitdet_window_size", "feature_normalizer_config"):
             if value := self.args.get(name) or getattr(self, name, None):
                 raise ValueError(f"A C-RADIO tower with {name}={value!r} is not supported.")
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)
+        Path(save_directory, "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR, indent=2) + "\n")
 
     def _explicit_sizes(self) -> dict[str, int]:
         return {name: size for name in ViTSizes._fields if (size := getattr(self, name)) is not None}

@@ -14,7 +14,7 @@ from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from .image_io import Picture
-from .media_limits import LIMIT_NAMES, Limits, check_limit
+from .media_limits import LIMIT_NAMES, Limits, check_limit, check_switch
 from .tiling import Grid, choose_grid, fullest_grid, positive_integer, tokens_per_tile
 
 AUTO_MAP = {
@@ -32,6 +32,7 @@ class ImageSettings(TypedDict, total=False):
     norm_std: Sequence[float]
     patch_size: int
     downsample_ratio: float
+    for_vllm: bool
 
 
 ImageSettings.__annotations__.update(Limits.__annotations__)
@@ -62,6 +63,7 @@ class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):
         norm_std: Sequence[float] = tuple(OPENAI_CLIP_STD),
         patch_size: int = 16,
         downsample_ratio: float = 0.5,
+        for_vllm: bool = False,
         **other_saved_keys: Any,
     ) -> None:
         other_saved_keys.pop("num_image_token", None)  # follows from the sizes
@@ -72,9 +74,12 @@ class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):
         self.image_size, self.patch_size, self.downsample_ratio = image_size, patch_size, downsample_ratio
         self.max_num_tiles, self.use_thumbnail = max_num_tiles, use_thumbnail
         self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
+        self.for_vllm = for_vllm  # tiles are the same either way; the processor reads it, and it is saved here
         tokens_per_tile(image_size, patch_size, downsample_ratio)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "for_vllm":
+            check_switch(name, value)
         super().__setattr__(name, check_limit(name, value) if name in LIMIT_NAMES else value)
 
     @property
@@ -83,8 +88,9 @@ class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):
         return tokens_per_tile(self.image_size, self.patch_size, self.downsample_ratio)
 
     def to_dict(self) -> dict[str, Any]:
-        """Limits that the published file does not have are saved only if they were changed."""
+        """Settings that the published file does not have are saved only if they were changed."""
         defaults = {name: value for name, value in asdict(Limits()).items() if name != "max_num_tiles"}
+        defaults["for_vllm"] = False
         saved = {name: value for name, value in super().to_dict().items() if (name, value) not in defaults.items()}
         return saved | {"auto_map": dict(AUTO_MAP)}
 

@@ -13,6 +13,12 @@ def positive_number(name: str, value: object) -> float:
     return float(value)
 
 
+def check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 @dataclass(frozen=True)
 class Limits:
     """Each is an option of `from_pretrained`, an attribute of the processor, and an option of a call."""
@@ -44,7 +50,5 @@ LIMIT_NAMES = tuple(field.name for field in fields(Limits))
 
 def check_limit(name: str, value: object) -> object:
     if name == "allow_paths_and_urls":
-        if not isinstance(value, bool):
-            raise ValueError(f"{name} must be True or False, not {value!r}.")
-        return value
+        return check_switch(name, value)
     return positive_number(name, value) if name == "download_timeout" else positive_integer(name, value)

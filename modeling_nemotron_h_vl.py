@@ -45,6 +45,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         merged_width = config.vision_config.sizes.hidden_size * self.merge_size**2
 
         self.vision_model = RADIOModel(config.vision_config)
+        self.vision_model.make_preprocessor_external()
         self.mlp1 = nn.Sequential(
             RMSNorm(merged_width, eps=1e-5),
             nn.Linear(merged_width, config.projector_hidden_size, bias=False),

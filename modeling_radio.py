@@ -10,12 +10,12 @@ from einops import rearrange
 from timm.layers.attention import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from .attention import attend
+from .checkpoint import StrictPreTrainedModel
 from .configuration_radio import RADIOConfig
 from .cpu_products import fast_products
 
@@ -85,7 +85,7 @@ class PatchGenerator(nn.Module):
 
 
 class InputConditioner(nn.Module):
-    """The checkpoint's pixel statistics. They are not applied: the image processor has done that."""
+    """Normalises pixels from [0, 1] by the checkpoint's statistics."""
 
     norm_mean: Tensor
     norm_std: Tensor
@@ -95,9 +95,14 @@ class InputConditioner(nn.Module):
         self.register_buffer("norm_mean", torch.empty(3, 1, 1, dtype=torch.float32))
         self.register_buffer("norm_std", torch.empty(3, 1, 1, dtype=torch.float32))
 
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels.to(self.norm_mean.device) - self.norm_mean) / self.norm_std
 
-class RADIOModel(PreTrainedModel):
+
+class RADIOModel(StrictPreTrainedModel):
     config: RADIOConfig
+    _auto_class = "AutoModel"  # makes save_pretrained copy this code
+    _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     main_input_name = "pixel_values"
     _no_split_modules = ("PatchGenerator", "RadioBlock")  # type: ignore[assignment]
     _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
@@ -107,7 +112,18 @@ class RADIOModel(PreTrainedModel):
         blocks = nn.Sequential(*(RadioBlock(config) for _ in range(config.sizes.num_hidden_layers)))
         vit = nn.Sequential(OrderedDict(patch_generator=PatchGenerator(config), blocks=blocks))
         self.radio_model = nn.ModuleDict({"input_conditioner": InputConditioner(), "model": vit})
-        self.post_init()  # type: ignore[no-untyped-call]
+        self.normalizes = True
+        self.post_init()
+
+    @property
+    def min_resolution_step(self) -> int:
+        """Height and width must be multiples of this."""
+        return self.config.patch_size
+
+    def make_preprocessor_external(self) -> nn.Module:
+        """Take normalised pixels from now on. Returns the module that normalises, whose tensors stay in the model."""
+        self.normalizes = False
+        return self.radio_model["input_conditioner"]
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)  # type: ignore[no-untyped-call]
@@ -119,7 +135,16 @@ class RADIOModel(PreTrainedModel):
             init.copy_(module.norm_std, torch.tensor(OPENAI_CLIP_STD, dtype=torch.float32).view(3, 1, 1))
 
     def forward(self, pixel_values: Tensor) -> RadioOutput:
-        """pixel_values are normalised, and (batch, 3, height, width) with sides that are multiples of the patch."""
+        """pixel_values are (batch, 3, height, width), from 0 to 1 unless `make_preprocessor_external` was called."""
+        shape, step = tuple(pixel_values.shape), self.min_resolution_step
+        fits = len(shape) == 4 and shape[1] == 3 and shape[2] % step == shape[3] % step == 0
+        if not (fits and pixel_values.is_floating_point()):
+            raise ValueError(
+                f"The tower takes floats of shape (batch, 3, height, width), with sides that are multiples of {step}; "
+                f"not {pixel_values.dtype} of shape {shape}."
+            )
+        if self.normalizes:
+            pixel_values = self.radio_model["input_conditioner"](pixel_values)
         vit: Any = self.radio_model["model"]
         tokens = vit.patch_generator(pixel_values)
         with fast_products(tokens):

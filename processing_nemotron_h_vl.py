@@ -25,11 +25,13 @@ from .processor_options import (
 )
 from .typed_text import ControlTokens, break_at_answers, delimit_answers, tokenize
 from .video_processing import Sampling, Video, each_video, is_video, pair_with_metadata, tile_videos
+from .vllm_video import VllmSampling
 
 IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN = "<image>", "<img>", "</img>", "<video>"
 MEDIA_TOKENS = (IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN)
 MAX_CHARACTERS_PER_TOKEN = 100  # more than any real text averages
 SHORTEN = "use less text, a lower max_num_tiles or fewer frames"
+SHARED_SETTINGS = (*LIMIT_NAMES, "for_vllm")
 
 
 class NemotronNanoVLV2Processor(ProcessorMixin):
@@ -58,7 +60,7 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """Takes the limits. A checkpoint that this class did not save gets this project's chat template."""
+        """Takes the limits and `for_vllm`. A checkpoint that this class did not save gets this project's template."""
         if "_from_pipeline" not in kwargs:  # a pipeline passes on every option of the model
             refuse_unknown((name for name in kwargs if not name.startswith("_")), LOAD_OPTIONS)
         settings = {name: kwargs.pop(name) for name in ImageSettings.__annotations__ if name in kwargs}
@@ -74,12 +76,12 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
             self.tokenizer.padding_side = "left"  # either side is right, but generate warns about the other
         return loaded
 
-    # The limits are attributes of this object too, but the image processor holds and saves them.
+    # The limits and `for_vllm` are attributes of this object too, but the image processor holds and saves them.
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.image_processor, name) if name in LIMIT_NAMES else self.__getattribute__(name)
+        return getattr(self.image_processor, name) if name in SHARED_SETTINGS else self.__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in LIMIT_NAMES:
+        if name in SHARED_SETTINGS:
             setattr(self.image_processor, name, value)
         else:
             super().__setattr__(name, value)
@@ -139,7 +141,8 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
 
     def _take_media_options(self, options: dict[str, Any]) -> tuple[Limits, Sampling]:
         limits = self.image_processor.limits(**{name: options.pop(name, None) for name in LIMIT_NAMES})
-        return limits, Sampling(limits, options.pop("fps", None), options.pop("num_frames", None))
+        sampling = VllmSampling if self.for_vllm else Sampling
+        return limits, sampling(limits, options.pop("fps", None), options.pop("num_frames", None))
 
     def _check_size(
         self, prompts: list[str], pictures: list[Picture], clips: list[Video], limits: Limits, is_truncated: bool
@@ -169,6 +172,8 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
         self, prompts: list[str], options: dict[str, Any], assistant_masks: bool, limits: Limits
     ) -> dict[str, Any]:
         tokenizer = self.tokenizer
+        if self.for_vllm:
+            options.setdefault("add_special_tokens", False)
         if "add_special_tokens" not in options and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:
             prompts = [prompt.removeprefix(tokenizer.bos_token) for prompt in prompts]  # or there would be two
         encoded = tokenize(tokenizer, prompts, assistant_masks, **options)

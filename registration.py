@@ -6,8 +6,10 @@ import transformers
 from transformers.video_processing_utils import BaseVideoProcessor
 
 from .configuration_nemotron_h_vl import MODEL_AUTO_CLASSES, NemotronH_Nano_VL_V2_Config
+from .configuration_radio import RADIOConfig
 from .image_processing import NemotronNanoVLV2ImageProcessor
 from .modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from .modeling_radio import RADIOModel
 from .processing_nemotron_h_vl import NemotronNanoVLV2Processor
 
 
@@ -28,3 +30,5 @@ def register() -> None:
     transformers.AutoImageProcessor.register(config, image_processor_classes=backends, exist_ok=True)
     transformers.AutoProcessor.register(config, NemotronNanoVLV2Processor, exist_ok=True)
     transformers.AutoVideoProcessor.register(config, NoVideoProcessor, exist_ok=True)
+    transformers.AutoConfig.register(RADIOConfig.model_type, RADIOConfig, exist_ok=True)
+    transformers.AutoModel.register(RADIOConfig, RADIOModel, exist_ok=True)

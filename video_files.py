@@ -43,6 +43,7 @@ class VideoFile:
                 check_size(stream.codec_context.width, stream.codec_context.height, limits)
             self.packets = packets = _read_packets(container, stream, file)
             tick, rate = stream.time_base, stream.guessed_rate or stream.average_rate
+            self.average_rate = float(stream.average_rate or rate or 0)
             # Whether each packet says when it is shown. FFmpeg guesses that for AVI, and guesses wrongly.
             self.is_timed = container.format.name != "avi" and NO_TIME not in packets["pts"] and packets["is_key"].any()
             if self.is_timed:

@@ -34,6 +34,18 @@ class Sampling:
         self.max_frames = limits.max_frames
         limits.enforce("max_frames", self.num_frames or 1, f"num_frames is {num_frames}")
 
+    def choose_in_file(self, file: VideoFile) -> tuple[np.ndarray, list[int]]:
+        """The times of all its frames, and the indices of those to take."""
+        return file.times, self.choose(file.times, file.duration, self.fps or DEFAULT_FPS)
+
+    def clock(self, numbers: np.ndarray, rate: float) -> np.ndarray:
+        """The times of these frames."""
+        return np.asarray(numbers / rate)
+
+    def join(self, lines: Sequence[str]) -> str:
+        """A line for each frame -> the text of the video, as published."""
+        return "".join(f"{line}\n" for line in ("This is a video:", *lines))
+
     def choose(self, times: np.ndarray, duration: float, fps: float | None) -> list[int]:
         """Indices into ascending `times`, which start at 0. Without `fps` or `num_frames`, as many as allowed."""
         if fps is not None and self.num_frames is None:
@@ -60,7 +72,8 @@ class Video:
     """A video whose frames are chosen, but not yet decoded. `times` is None if nothing says when they were taken."""
 
     def __init__(self, source: Any, metadata: Mapping[str, Any] | None, sampling: Sampling, limits: Limits) -> None:
-        self.limits = limits
+        self.sampling, self.limits = sampling, limits
+        times: np.ndarray | None
         self.file: VideoFile | None = None
         if (path := local_path(source, limits)) is not None and path.is_dir():
             source = frame_paths(path)
@@ -68,8 +81,7 @@ class Video:
             if metadata is not None:
                 raise ValueError("video_metadata is for frames. A video file has its own times: give None for it.")
             self.file = VideoFile(MediaFile.of(source, limits), limits)
-            times: np.ndarray | None = self.file.times
-            self.indices = sampling.choose(self.file.times, self.file.duration, sampling.fps or DEFAULT_FPS)
+            times, self.indices = sampling.choose_in_file(self.file)
         else:
             times, self.indices = _choose_among_frames(len(source), metadata or {}, sampling)
             self.frames = [source[index] for index in self.indices]
@@ -85,9 +97,8 @@ class Video:
         return enumerate(Picture(frame, self.limits).read() for frame in self.frames)
 
     def text(self, frame_text: str) -> str:
-        """The published wording."""
         moments = [""] * len(self) if self.times is None else [f" sampled at {t:.2f} seconds" for t in self.times]
-        return "This is a video:\n" + "".join(f"Frame {j}{when}: {frame_text}\n" for j, when in enumerate(moments, 1))
+        return self.sampling.join([f"Frame {j}{when}: {frame_text}" for j, when in enumerate(moments, 1)])
 
 
 def tile_videos(
@@ -120,11 +131,11 @@ def _choose_among_frames(
     if numbers.shape != (count,) or (np.diff(numbers) < 0).any():
         raise ValueError(f"frames_indices must have an index for each of the {count} frames, in ascending order.")
     if metadata.get("fps") is None:  # then the call's fps can only say how the frames were sampled
-        times = None if sampling.fps is None else numbers / sampling.fps
+        times = None if sampling.fps is None else sampling.clock(numbers, sampling.fps)
         return times, sampling.choose(np.arange(count), count, None)
     rate = positive_number("The fps of video_metadata", metadata["fps"])
     elapsed = (numbers - numbers[0]) / rate
-    return numbers / rate, sampling.choose(elapsed, elapsed[-1] + 1 / rate, sampling.fps)
+    return sampling.clock(numbers, rate), sampling.choose(elapsed, elapsed[-1] + 1 / rate, sampling.fps)
 
 
 def is_video(value: Any) -> bool:

@@ -17,6 +17,7 @@ from ..image_processing import NemotronNanoVLV2ImageProcessor
 from ..media_limits import LIMIT_NAMES, Limits
 from ..tiling import Grid, choose_grid
 from ..video_processing import Sampling, Video
+from ..vllm_video import VllmSampling
 from .attachments import attach
 from .loading import Checkpoint
 from .output import report
@@ -35,7 +36,8 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     if part["type"] == "image":
         drawing = _show_image(Picture(part["image"], limits).read(), images, limits, args)
     else:
-        video = Video(part["video"], None, Sampling(limits, args.fps, args.num_frames), limits)
+        sampling = VllmSampling if images.for_vllm else Sampling
+        video = Video(part["video"], None, sampling(limits, args.fps, args.num_frames), limits)
         limits.enforce("max_total_tiles", len(video), f"The video has {len(video)} sampled frames")
         drawing = _show_video(video, images, checkpoint, args)
     if drawing:
@@ -77,7 +79,7 @@ def _draw_grid(image: Image.Image, grid: Grid) -> Image.Image:
 def _show_video(
     video: Video, images: NemotronNanoVLV2ImageProcessor, checkpoint: Checkpoint | None, args: Namespace
 ) -> Image.Image | None:
-    config = checkpoint.config if checkpoint else NemotronH_Nano_VL_V2_Config
+    config = checkpoint.config if checkpoint else NemotronH_Nano_VL_V2_Config()
     rate = config.video_pruning_rate if args.video_pruning_rate is None else args.video_pruning_rate
     tokens = images.num_image_token
     span = "" if video.times is None else f", from {video.times[0]:.2f} to {video.times[-1]:.2f} s"

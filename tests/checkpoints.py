@@ -5,7 +5,7 @@ import json
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2, NemotronH_Nano_VL_V2_Config, NemotronNanoVLV2ImageProcessor
 
@@ -137,11 +137,18 @@ def make_model(vision=TINY_TOWER, **language):
     return model.eval()
 
 
-def make_tokenizer():
-    tokenizer = Tokenizer(models.BPE(VOCABULARY, []))
+def make_tokenizer(vocabulary=VOCABULARY, merges=()):
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(merges)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in SPECIAL])
+    return tokenizer
+
+
+def make_merging_tokenizer():
+    """Like the published one, it adds `<s>` and joins a space to the word after it, here only to "Frame"."""
+    tokenizer = make_tokenizer(VOCABULARY | {"ĠF": len(VOCABULARY)}, [("Ġ", "F")])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", VOCABULARY["<s>"])])
     return tokenizer
 
 
