@@ -26,18 +26,24 @@ WORKING_MEMORY = 0.08  # beside the weights, as a share of their unquantised siz
 class Checkpoint:
     """What `--model` names. Only data files are downloaded, never code, and the weights only once they are needed."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, argument: str = "--model") -> None:
         register()
-        self.name, self.folder = name, CHECKPOINT if name == "demo" else Path(name).expanduser()
-        self.is_repo = not self.folder.is_dir()
-        if self.is_repo:
-            if self.folder.exists() or self.folder.is_absolute() or name.startswith(".") or name.count("/") != 1:
-                raise FileNotFoundError(f"--model {name} is not a folder, a repo id such as owner/name, or 'demo'.")
-            self.folder = _download(name, ["*.json", "*.jinja"])
+        self.name, self.argument = name, argument
+        self.fetch()
         self.config = _read_config(self.folder)
 
+    def fetch(self, *patterns: str) -> None:
+        """Make sure that the settings, and the files that match these patterns, are in `folder`."""
+        wanted = ["*.json", "*.jinja", *patterns]
+        self.folder = CHECKPOINT if self.name == "demo" else find_folder(self.name, self.argument, wanted)
+
+    def is_quantized(self) -> bool:
+        files = {path.name: path for path in self.folder.iterdir()}
+        declared = getattr(self.config, "quantization_config", None) or "hf_quant_config.json" in files
+        return bool(declared or find_scales(tensor_names(files.get)))
+
     def check_memory(self) -> None:
-        needed = self._weight_bytes() + self._empty_model().get_memory_footprint() * WORKING_MEMORY
+        needed = self._weight_bytes() + self.empty_model().get_memory_footprint() * WORKING_MEMORY
         place, free = free_memory()
         if needed > free:
             raise MemoryError(
@@ -55,8 +61,9 @@ class Checkpoint:
         if index.exists():
             places = json.loads(index.read_text())["weight_map"]
             files = sorted({file for name, file in places.items() if name.startswith(VISION_PARTS)})
-        self._fetch(files)
-        model = self._empty_model().eval()
+        self.fetch(*files)
+        report(f"Loading {self.folder}")
+        model = self.empty_model().eval()
         tensors: dict[str, torch.Tensor] = {}
         for path in files:
             with safe_open(self.folder / path, "pt", "cuda" if torch.cuda.is_available() else "cpu") as file:
@@ -67,20 +74,18 @@ class Checkpoint:
         return model  # type: ignore[no-any-return]
 
     def load_model(self) -> NemotronH_Nano_VL_V2:
-        self._fetch(["*.safetensors"])
+        self.fetch("*.safetensors")
+        report(f"Loading {self.folder}")
         # One GPU, unless the model needs more: layers on several take turns, which gains nothing.
         device_map = "sequential" if torch.cuda.is_available() else None
-        model: NemotronH_Nano_VL_V2 = NemotronH_Nano_VL_V2.from_pretrained(self.folder, device_map=device_map)
+        model: NemotronH_Nano_VL_V2 = NemotronH_Nano_VL_V2.from_pretrained(
+            self.folder, config=self.config, device_map=device_map
+        )
         return model
-
-    def _fetch(self, patterns: list[str]) -> None:
-        if self.is_repo:
-            self.folder = _download(self.name, ["*.json", *patterns])
-        report(f"Loading {self.folder}")
 
     def _weight_bytes(self) -> int:
         """What the weights take in memory, where packed ones stay packed. The files may not be here yet."""
-        model, declared = self._empty_model(), getattr(self.config, "quantization_config", None)
+        model, declared = self.empty_model(), getattr(self.config, "quantization_config", None)
         files = {path.name: path for path in self.folder.iterdir()}
         if is_another_library(declared):
             stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
@@ -93,20 +98,28 @@ class Checkpoint:
         make_room(model, find_scales(names))
         return int(model.get_memory_footprint())
 
-    def _empty_model(self) -> Any:
+    def empty_model(self) -> Any:
         with torch.device("meta"):
             return NemotronH_Nano_VL_V2._from_config(self.config)  # type: ignore[no-untyped-call]
 
 
-def _download(repo_id: str, patterns: list[str]) -> Path:
+def find_folder(name: str, argument: str, patterns: list[str]) -> Path:
+    """The folder that a command's `argument` names. Of a repo, the files that match `patterns` are downloaded."""
+    folder, takes_demo = Path(name).expanduser(), argument == "--model"
+    if folder.is_dir():
+        return folder
+    if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") != 1:
+        kinds = "a folder, a repo id such as owner/name, or 'demo'" if takes_demo else "a folder or a repo id"
+        raise FileNotFoundError(f"{argument} {name} is not {kinds}.")
     try:
-        return Path(snapshot_download(repo_id, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the HTTP library, and so the error's class, depends on the hub's release
         cause = " ".join(str(error).split())[:200]
+        toy = ", or try the toy model with --model demo" if takes_demo else ""
         raise OSError(
-            f"{repo_id} cannot be downloaded ({type(error).__name__}: {cause}).\n"
+            f"{name} cannot be downloaded ({type(error).__name__}: {cause}).\n"
             "Check the name, the connection and the free disk space; a private or gated repo needs `hf auth login`. "
-            "Or pass --model a folder that holds the checkpoint, or try the toy model with --model demo."
+            f"Or pass {argument} a folder that holds the files{toy}."
         ) from error
 
 

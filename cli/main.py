@@ -15,6 +15,7 @@ from .output import USER_ERRORS, report_error, report_warning
 DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
 MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
 FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
+WITH_DEFAULT = " (default: %(default)s)"
 
 
 def number(convert: Callable[[str], float], is_valid: Callable[[float], bool], rule: str) -> Callable[[str], float]:
@@ -32,6 +33,7 @@ def number(convert: Callable[[str], float], is_valid: Callable[[float], bool], r
 COUNT = number(int, lambda value: value >= 1, "an integer of 1 or more")
 AMOUNT = number(float, lambda value: 0 < value < math.inf, "a number above 0")
 RATE = number(float, lambda value: 0 <= value < 1, "from 0 up to, but not including, 1")
+GAP = number(float, lambda value: value >= 0, "a number of 0 or more")
 
 # The flags that go to the processor, under the names of its options.
 MEDIA_FLAGS = {
@@ -64,20 +66,48 @@ def add_media_flags(parser: argparse.ArgumentParser, has_prompt: bool = True) ->
         limits.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text + default)
 
 
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=MODEL_HELP)
+    parser.add_argument("destination", metavar="DEST", type=Path, help="the folder to write")
+    parser.add_argument("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter to merge into the weights")
+    parser.add_argument("--for-vllm", action="store_true", help="save the model and processor to behave as vLLM does")
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at DEST")
+
+
+def add_reference_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cases", metavar="CASES", type=Path, help='a JSONL file, with {"messages": [...]} on each line')
+    parser.add_argument("output", metavar="OUTPUT", type=Path, help="the JSONL file to write")
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
+    parser.add_argument("--for-vllm", action="store_true", help="behave as vLLM does")
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: the model's)")
+    parser.add_argument("--max-new-tokens", metavar="N", type=COUNT, default=128, help="longest answer" + WITH_DEFAULT)
+    parser.add_argument("--top-logprobs", metavar="N", type=COUNT, default=5, help="tokens per step" + WITH_DEFAULT)
+    parser.add_argument("--overwrite", action="store_true", help="replace OUTPUT")
+    add_media_flags(parser)
+
+
+def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reference", metavar="REFERENCE", type=Path, help="a file that `reference` wrote")
+    parser.add_argument("url", metavar="URL", help="the server, such as http://localhost:8000/v1")
+    text = "largest difference in a log-probability; inf leaves only the rule for tokens" + WITH_DEFAULT
+    parser.add_argument("--tolerance", metavar="GAP", type=GAP, default=0.5, help=text)
+    parser.add_argument("--served-model-name", metavar="NAME", help="needed if the server has several models")
+    parser.add_argument("--timeout", metavar="SECONDS", type=AMOUNT, default=600, help="for one case" + WITH_DEFAULT)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemotron-h-vl", description="Run NVIDIA's Nemotron Nano 2 VL.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        return commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
 
     ask = add_command("ask", "answer a question about images and videos")
     ask.add_argument("question", metavar="QUESTION")
     chat = add_command("chat", "hold a conversation, and attach files along the way")
     for command in (ask, chat):
         command.add_argument("files", metavar="FILE", nargs="*", default=[], help=FILE_HELP)
-        text = MODEL_HELP + " (default: %(default)s)"
-        command.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=text)
+        command.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
         text = "longest answer (default: 1024, or 16384 with reasoning)"
         command.add_argument("--max-new-tokens", metavar="N", type=COUNT, help=text)
         command.add_argument("--think", action="store_true", help="reason before answering")
@@ -92,6 +122,9 @@ def make_parser() -> argparse.ArgumentParser:
     tiles.add_argument("--model", metavar="NAME_OR_FOLDER", help=text)
     add_media_flags(tiles, has_prompt=False)
 
+    add_export_arguments(add_command("export", "write a checkpoint with this code, for transformers and vLLM"))
+    add_reference_arguments(add_command("reference", "record greedy tokens and log-probabilities for a file of cases"))
+    add_compare_arguments(add_command("compare", "check a recorded reference against an OpenAI-compatible server"))
     add_command("info", "show versions, the device and the kernels in use")
     return parser
 

@@ -197,7 +197,7 @@ def test_a_scripted_chat_stops_at_a_mistake(monkeypatch, capsys):
 
 
 def test_tiles_needs_no_model_and_draws_the_grid(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loading, "_download", lambda *_: pytest.fail("downloaded"))
+    monkeypatch.setattr(loading, "snapshot_download", lambda *_, **__: pytest.fail("downloaded"))
     Image.new("RGB", (640, 480), "white").save(file := str(tmp_path / "a.png"))
     assert main(["tiles", file, "--output", str(tmp_path / "grid.png")]) == 0
     assert re.search("4 x 3.*\ntiles +13.*\ntokens +3328\n", capsys.readouterr().out)
