@@ -3,8 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 MAMBA_SSM := MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation 'mamba-ssm>=2.3.2'
 OLDEST_TRANSFORMERS := 5.17.0
+VLLM_VERSIONS ?= 0.35.0 0.33.0
+VLLM_FOLDER ?= .venv
 
-.PHONY: demo test test-oldest test-gpu kernels lint bench bench-parts
+.PHONY: demo test test-oldest test-gpu test-vllm kernels lint bench bench-parts
 
 demo: .venv/.package
 	$(BIN)/nemotron-h-vl ask "What is in the picture?" demo/scene.png --model demo
@@ -19,6 +21,11 @@ test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
 
 test-gpu: .venv/.test-tools
 	$(BIN)/pytest -m gpu
+
+# Each release of vLLM gets an environment of its own, without this package: 6.5 GB, and minutes of compiling.
+test-vllm: .venv/.test-tools $(VLLM_VERSIONS:%=$(VLLM_FOLDER)/vllm-%/.built)
+	VLLM_ENVIRONMENTS="$(abspath $(VLLM_VERSIONS:%=$(VLLM_FOLDER)/vllm-%))" HF_HUB_OFFLINE=1 \
+		$(BIN)/pytest tests/with_vllm
 
 kernels: .venv/.package
 	$(PIP) -U setuptools wheel ninja
@@ -62,3 +69,8 @@ bench-parts: .venv/.test-tools
 
 .venv/transformers-%: | .venv/.package
 	$(PIP) --target $@ transformers==$*
+
+$(VLLM_FOLDER)/vllm-%/.built:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python tests/with_vllm/install.py $*
+	touch $@
