@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .live_cache import LayerCache
 from .padding import Span
 
 Attended = tuple[Tensor, Tensor | None]
@@ -28,6 +29,20 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
             module, query, key, value, mask, dropout=dropout, scaling=query.shape[-1] ** -0.5
         )
     return result
+
+
+def attend_to_past(module: Any, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
+    """A decoder's self-attention on hidden (batch, width, size), up to its output projection."""
+    query, key, value = (
+        projection(hidden).unflatten(-1, (-1, module.config.head_dim)).transpose(1, 2)
+        for projection in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    if cache is not None:
+        key, value = cache.append("keys", key, span), cache.append("values", value, span)
+    attended, weights = attend_causally(module, query, key, value, span)
+    if span.attention_weights is not None and weights is not None:
+        span.attention_weights.append(weights)
+    return attended.flatten(2)
 
 
 def attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, span: Span) -> Attended:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .evs import check_pruning_rate
 from .hybrid_cache import NemotronHCache
-from .image_processing import each_image
+from .image_io import each_image
 from .messages import copy_message
 from .processor_options import MEDIA_KEYS, MEDIA_OPTIONS
 from .replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .evs import check_pruning_rate
-from .image_processing import each_image
+from .image_io import each_image
 from .loss import IGNORED_LABEL
 from .messages import copy_message
 from .processor_options import MEDIA_KEYS, MEDIA_OPTIONS, refuse_unknown

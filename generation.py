@@ -10,23 +10,9 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from .compat import CACHE_NAME
 from .drafts import assistant_arguments, begin_journal, check_draft_options, stop_drafts_at_strings
-from .hybrid_cache import Bookmark, NemotronHCache
+from .hybrid_cache import Bookmark, NemotronHCache, given_hybrid_cache
 from .padding import narrow_mask
 from .static_steps import static_steps_if_asked
-
-
-def given_cache(past_key_values: Any, cache: Any) -> NemotronHCache | None:
-    """The cache that a caller passed under either of its names."""
-    if past_key_values is not None and cache is not None:
-        raise ValueError("`past_key_values` and `cache` are two names for one argument. Pass only one.")
-    given: NemotronHCache | None = past_key_values if cache is None else cache
-    # Not isinstance: remote code and the installed package each have their own copy of the class.
-    if given is not None and not hasattr(given, "live_lengths"):
-        raise TypeError(
-            f"This model keeps its state in a NemotronHCache, not a {type(given).__name__}. Pass the cache that an "
-            "earlier call returned, or none."
-        )
-    return given
 
 
 class PaddingEraser(StoppingCriteriaList):
@@ -80,7 +66,7 @@ class HybridGenerationMixin(GenerationMixin):
     config: PreTrainedConfig
 
     def generate(self, *args: Any, past_key_values: Any = None, cache: Any = None, **kwargs: Any) -> Any:
-        if (given := given_cache(past_key_values, cache)) is not None:
+        if (given := given_hybrid_cache(past_key_values, cache)) is not None:
             kwargs[CACHE_NAME] = given
         return super().generate(*args, **kwargs)
 

@@ -1,21 +1,17 @@
 """What the hybrid stack remembers between calls: recurrent states, keys and values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from .padding import Span
+from .live_cache import LiveCache, Redo, given_cache
 from .static_steps import StaticSteps
 
-MIN_SPARE_POSITIONS = 512
 RECURRENT = ("history", "state")
-Redo = Callable[[int], None]  # takes one Mamba layer through the first so many positions of a call again
 
 
 class Bookmark(NamedTuple):
@@ -35,63 +31,14 @@ class Call:
     masked: int = 0  # positions, all at its start
 
 
-class LayerCache:
-    """One layer's tensors, batch first, allocated by its first call on its own device and then updated in place.
-
-    While autograd records, they are replaced instead, since the backward pass needs the earlier values.
-    """
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.redos: list[Redo] | None = None  # a list asks a Mamba layer to add its own
-
-    def store(self, **tensors: Tensor) -> None:
-        for name, tensor in tensors.items():
-            if name not in self.tensors or torch.is_grad_enabled():
-                self.tensors[name] = tensor
-            elif tensor is not self.tensors[name]:
-                self.tensors[name].copy_(tensor)
-
-    def append(self, name: str, new: Tensor, span: Span) -> Tensor:
-        """Write keys or values (batch, heads, width, size) after each row's live ones, and return the buffer.
-
-        Padding is written too. It lies past the row's live length, so the next call overwrites it.
-        """
-        buffer = self.tensors.get(name, new[:, :, :0])
-        if buffer.shape[2] < span.end:
-            capacity = span.end + max(MIN_SPARE_POSITIONS, span.end // 8)
-            buffer = F.pad(buffer, (0, 0, 0, capacity - buffer.shape[2]))
-        elif torch.is_grad_enabled():
-            buffer = buffer.clone()
-        if span.row_starts is None:
-            buffer[:, :, span.end - span.width : span.end] = new
-        else:
-            positions = span.row_starts.to(new.device)
-            if span.width > 1:
-                positions = positions + torch.arange(span.width, device=new.device)
-            buffer.scatter_(2, positions[:, None, :, None].expand_as(new), new)
-        self.tensors[name] = buffer
-        return buffer
-
-    def select_rows(self, rows: Tensor, in_place: bool) -> None:
-        for name, tensor in self.tensors.items():
-            selected = tensor[rows.to(tensor.device)]
-            self.tensors[name] = tensor.copy_(selected) if in_place else selected
-
-
-class NemotronHCache(Cache):
+class NemotronHCache(LiveCache):
     """The cache of `forward` and `generate`. Masked positions are counted, but not stored."""
 
-    _is_user_defined = False  # transformers' mark on a cache that was passed to `generate`
-
     def __init__(self, config: PreTrainedConfig) -> None:
-        super().__init__(layers=[])
-        self.layers: list[LayerCache] = [LayerCache() for _ in config.get_text_config().hybrid_override_pattern]  # type: ignore[assignment]
-        self.reset()
+        super().__init__(len(config.get_text_config().hybrid_override_pattern))
 
     def reset(self) -> None:
-        self.positions_seen = 0
-        self.live_lengths: list[int] = []
+        super().reset()
         # The stack's output (batch, 1, size) at each row's last live position, for a later call that adds none.
         self.last_output: Tensor | None = None
         # For a row that `generate` ended early, the padding token that it wrote at the next position; otherwise -1.
@@ -99,17 +46,6 @@ class NemotronHCache(Cache):
         # These two are set only while `generate` runs. The journal holds the calls that `crop` can take back.
         self.static_steps: StaticSteps | None = None
         self.journal: list[Call] | None = None
-        for layer in self.layers:
-            layer.tensors = {}
-
-    def starts(self, batch: int) -> list[int]:
-        """Each row's live length, for a call that continues a batch of this size."""
-        if self.live_lengths and len(self.live_lengths) != batch:
-            raise ValueError(
-                f"The cache holds {len(self.live_lengths)} rows, but the input has {batch}. Choose its rows with "
-                "cache.batch_select_indices or cache.batch_repeat_interleave."
-            )
-        return self.live_lengths or [0] * batch
 
     def begin_call(self) -> None:
         if self.journal is not None:
@@ -144,29 +80,11 @@ class NemotronHCache(Cache):
         states = [layer.tensors.get(name) for layer in self.layers for name in RECURRENT]
         return [tensor for tensor in (*states, self.last_output) if tensor is not None]
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        """The caller's positions, masked ones included: `generate` slices its input by this."""
-        return self.positions_seen
-
-    def get_max_length(self, layer_idx: int | None = None) -> int:
-        return -1
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self.last_output is None:
-            return
-        indices = torch.as_tensor(indices)
-        self.live_lengths = torch.tensor(self.live_lengths)[indices.cpu()].tolist()
-        self.last_output = self.last_output[indices.to(self.last_output.device)]
-        if self.next_padding is not None:
-            self.next_padding = self.next_padding[indices.to(self.next_padding.device)]
-        for layer in self.layers:
-            layer.select_rows(indices, in_place=self.static_steps is not None)
-
-    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.live_lengths)).repeat_interleave(repeats))
+    def _select_rows(self, rows: Tensor, in_place: bool = False) -> None:
+        super()._select_rows(rows, in_place=self.static_steps is not None)
+        self.last_output, self.next_padding = (
+            None if each is None else each[rows.to(each.device)] for each in (self.last_output, self.next_padding)
+        )
 
     def crop(self, tokens_to_remove: int) -> None:
         """Take back rejected drafts. transformers gives their number with a minus sign."""
@@ -186,17 +104,10 @@ class NemotronHCache(Cache):
         calls.clear()
 
     @property
-    def batch_size(self) -> int:
-        return len(self.live_lengths) or -1
-
-    @property
-    def is_initialized(self) -> bool:
-        return self.positions_seen > 0
-
-    @property
-    def is_compileable(self) -> bool:
-        return False
-
-    @property
     def is_croppable(self) -> bool:
         return self.journal is not None
+
+
+def given_hybrid_cache(past_key_values: Any, cache: Any) -> NemotronHCache | None:
+    given: NemotronHCache | None = given_cache(past_key_values, cache, NemotronHCache.__name__)
+    return given

@@ -12,15 +12,24 @@ import numpy as np
 from PIL import Image, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
+from .image_viewing import as_shown
 from .media_files import MediaFile, is_file_source
 from .media_limits import Limits
-from .video_io import as_shown
 
 # Pillow runs Ghostscript for the first, and can only recognise the second.
 SKIPPED_FORMATS = ("EPS", "MPEG")
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 TIFF_SUBFILE_TYPE, TIFF_PREVIEW_OR_MASK = 254, 0b101
 PILLOW_LIMIT_LOCK = threading.RLock()
+
+
+def each_image(images: Any) -> Iterator[Any]:
+    """The images in one image, a list, a list of lists or a four-axis array."""
+    if isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4:
+        for item in images:
+            yield from each_image(item)
+    elif images is not None:
+        yield images
 
 
 class Picture:

@@ -1,6 +1,6 @@
 """Images -> normalised tiles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, TypedDict
 
@@ -13,9 +13,9 @@ from transformers import BatchFeature
 from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from .image_io import Picture
-from .media_limits import LIMIT_NAMES, Limits, check_limit, check_switch
-from .tiling import Grid, choose_grid, fullest_grid, positive_integer, tokens_per_tile
+from .image_io import Picture, each_image
+from .media_limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
+from .tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
 
 AUTO_MAP = {
     "AutoImageProcessor": "image_processing.NemotronNanoVLV2ImageProcessor",
@@ -36,15 +36,6 @@ class ImageSettings(TypedDict, total=False):
 
 
 ImageSettings.__annotations__.update(Limits.__annotations__)
-
-
-def each_image(images: Any) -> Iterator[Any]:
-    """The images in one image, a list, a list of lists or a four-axis array."""
-    if isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4:
-        for item in images:
-            yield from each_image(item)
-    elif images is not None:
-        yield images
 
 
 class NemotronNanoVLV2ImageProcessor(BaseImageProcessor):

@@ -19,6 +19,10 @@ def next_token_targets(labels: Tensor, attention_mask: Tensor | None, samples: T
     if attention_mask is not None or samples is not None:
         live = torch.ones_like(labels) if attention_mask is None else attention_mask.to(labels.device)
         sample = torch.zeros_like(live, dtype=torch.int32) if samples is None else samples.to(labels.device)
+        if len(labels) != len(live) or labels.shape[1] > live.shape[1]:
+            raise ValueError(
+                f"labels has shape {tuple(labels.shape)}, but the input has {tuple(live.shape)} positions."
+            )
         latest = sample.where(live.bool(), -1).cummax(dim=1).values
         counts = F.pad(live[:, 1:].bool() & (latest[:, :-1] == sample[:, 1:]), (1, 0))
         labels = labels.where(counts[:, -labels.shape[1] :], IGNORED_LABEL)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_nemotron_h import NemotronHConfig
-from .hybrid_cache import LayerCache
+from .live_cache import LayerCache
 from .mamba_cuda import available_ops, describe_missing, missing_packages
 from .mamba_torch import MambaOps, time_steps
 from .padding import Span

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, fields
 from math import inf
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
-from .tiling import positive_integer
+
+def positive_integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be an integer of 1 or more, not {value!r}.")
+    return int(value)
 
 
 def positive_number(name: str, value: object) -> float:
@@ -46,6 +51,14 @@ class Limits:
 
 
 LIMIT_NAMES = tuple(field.name for field in fields(Limits))
+FILE_LIMITS = ("max_image_pixels", "max_download_bytes", "download_timeout", "allow_paths_and_urls")
+
+
+def file_limits(options: dict[str, Any]) -> Limits:
+    """For Parse, which has neither tiles nor frames."""
+    if unknown := options.keys() - FILE_LIMITS:
+        raise TypeError(f"{min(unknown)} is not an option. The limits on a file are {', '.join(FILE_LIMITS)}.")
+    return Limits(**options)
 
 
 def check_limit(name: str, value: object) -> object:

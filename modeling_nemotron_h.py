@@ -10,14 +10,16 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from .attention import attend_causally
+from .attention import attend_to_past
 from .compat import CACHE_NAME
 from .configuration_nemotron_h import NemotronHConfig
 from .cpu_products import fast_products
-from .generation import HybridGenerationMixin, given_cache
-from .hybrid_cache import LayerCache, NemotronHCache
+from .generation import HybridGenerationMixin
+from .head import logits_and_loss, mean_loss
+from .hybrid_cache import NemotronHCache, given_hybrid_cache
+from .live_cache import LayerCache
 from .lockstep import is_sharded
-from .loss import IGNORED_LABEL, next_token_targets, summed_loss, summed_loss_without_logits
+from .loss import next_token_targets
 from .mamba_mixer import CausalConv1d, MambaMixer, select_ops
 from .packing import find_samples
 from .padding import Compaction, Span, live_positions
@@ -50,16 +52,7 @@ class GroupedQueryMixer(nn.Module):
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=config.attention_bias)
 
     def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
-        query, key, value = (
-            projection(hidden).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        if cache is not None:
-            key, value = cache.append("keys", key, span), cache.append("values", value, span)
-        attended, weights = attend_causally(self, query, key, value, span)
-        if span.attention_weights is not None and weights is not None:
-            span.attention_weights.append(weights)
-        output: Tensor = self.o_proj(attended.flatten(2))
+        output: Tensor = self.o_proj(attend_to_past(self, hidden, span, cache))
         return output
 
 
@@ -139,7 +132,7 @@ class NemotronHModel(NemotronHPreTrainedModel):
         batch, length, _ = embeds.shape
         if not batch or not length:
             raise ValueError(f"The input is empty: {batch} rows of {length} positions.")
-        cache = given_cache(past_key_values, cache)
+        cache = given_hybrid_cache(past_key_values, cache)
         if cache is None and _choose(use_cache, config.use_cache and not self.training and seq_idx is None):
             cache = NemotronHCache(config)
         if cache is not None:
@@ -260,13 +253,10 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
     ) -> Any:
         """Logits are float32. `logits_to_keep` is a count from the end, 0 for all, or a tensor of positions."""
         seq_idx = find_samples(input_ids, inputs_embeds, attention_mask, position_ids, **packing)
-        keeps_all = isinstance(logits_to_keep, int) and not logits_to_keep
-        if skip_logits and (labels is None or not keeps_all):
-            raise ValueError("skip_logits=True needs labels, and excludes logits_to_keep.")
         stack = self.backbone(
             input_ids,
             attention_mask,
-            given_cache(past_key_values, cache),
+            given_hybrid_cache(past_key_values, cache),
             inputs_embeds,
             seq_idx,
             use_cache=use_cache,
@@ -275,23 +265,10 @@ class NemotronHForCausalLM(NemotronHPreTrainedModel, HybridGenerationMixin):  # 
             return_dict=True,
             _positions_to_keep=max(logits_to_keep, 0) if isinstance(logits_to_keep, int) and labels is None else 0,
         )
-        hidden, logits, loss = stack.last_hidden_state, None, None
-        if not _choose(skip_logits, self.training and labels is not None and keeps_all):
-            kept = hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
-            with fast_products(kept):
-                logits = self.lm_head(kept).float()
-        if labels is not None:
-            if labels.shape != hidden.shape[:2]:
-                raise ValueError(
-                    f"labels has shape {tuple(labels.shape)}, but the input has {tuple(hidden.shape[:2])} positions."
-                )
-            targets = next_token_targets(labels, attention_mask, seq_idx)
-            if logits is not None and keeps_all:
-                loss = summed_loss(logits, targets)
-            else:
-                loss = summed_loss_without_logits(self.lm_head, hidden, targets)
-            count = (targets != IGNORED_LABEL).sum() if num_items_in_batch is None else num_items_in_batch
-            loss = loss / torch.as_tensor(count, device=loss.device).clamp(min=1)
+        targets = None if labels is None else next_token_targets(labels, attention_mask, seq_idx)
+        logits, loss = logits_and_loss(self.lm_head, stack.last_hidden_state, targets, logits_to_keep, skip_logits)
+        if targets is not None and loss is not None:
+            loss = mean_loss(loss, targets, num_items_in_batch)
         passed_on = {name: value for name, value in stack.items() if name != "last_hidden_state"}
         result = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
         return result if _choose(return_dict, self.config.return_dict) else result.to_tuple()

@@ -8,30 +8,31 @@ from einops import rearrange
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from .checkpoint import StrictPreTrainedModel
 from .compat import CACHE_NAME
 from .configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from .cpu_products import fast_products
 from .evs import check_pruning_rate
-from .generation import HybridGenerationMixin, given_cache
-from .hybrid_cache import NemotronHCache
+from .generation import HybridGenerationMixin
+from .hybrid_cache import NemotronHCache, given_hybrid_cache
 from .lockstep import in_lockstep
 from .media_slots import TILES_PER_CALL, Media, Slots, check_counts
 from .modeling_nemotron_h import NemotronHForCausalLM, RMSNorm
 from .modeling_radio import RADIOModel
 from .packing import PACKING_ARGUMENTS, find_samples
 from .padding import live_positions, narrow_mask
+from .quantized_checkpoint import QuantizablePreTrainedModel
 from .tiling import tokens_per_tile
 
 PUBLISHED_IMAGE_TOKEN_ID, PUBLISHED_END_OF_TURN_ID = 131072, 12
 
 
-class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
+class NemotronH_Nano_VL_V2(QuantizablePreTrainedModel, HybridGenerationMixin):
     config: NemotronH_Nano_VL_V2_Config
     input_modalities = ("image", "video", "text")  # type: ignore[assignment]
     _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
+    _not_quantized = ("vision_model", "mlp1", "language_model.lm_head")  # as in NVIDIA's own exports
     accepts_loss_kwargs = True  # makes Trainer pass num_items_in_batch
 
     def __init__(self, config: NemotronH_Nano_VL_V2_Config) -> None:
@@ -225,7 +226,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
         """
         config = self.config
         media = Media(pixel_values, num_patches, pixel_values_videos, video_num_frames, video_pruning_rate, image_flags)
-        cache = given_cache(past_key_values, cache)
+        cache = given_hybrid_cache(past_key_values, cache)
         return self.language_model(
             **self._stack_inputs(
                 input_ids, attention_mask, inputs_embeds, media, cache, position_ids=position_ids, **packing
@@ -256,7 +257,7 @@ class NemotronH_Nano_VL_V2(StrictPreTrainedModel, HybridGenerationMixin):
             options.pop("input_ids", None)
             return super().generate(inputs_embeds=self._embed(None, mask, inputs_embeds, media, None)[0], **options)
 
-        cache = given_cache(options.get("past_key_values"), options.get("cache"))
+        cache = given_hybrid_cache(options.get("past_key_values"), options.get("cache"))
         cached = 0 if cache is None else cache.get_seq_length()
         end = (input_ids if mask is None else mask).shape[-1]
         if cached and end <= cached:
@@ -342,7 +343,7 @@ class HeadlessView(nn.Module):
         **options: Any,
     ) -> Any:
         media = Media(pixel_values, *(options.pop(name, None) for name in Media._fields[1:]))
-        cache = given_cache(options.pop("past_key_values", None), options.pop("cache", None))
+        cache = given_hybrid_cache(options.pop("past_key_values", None), options.pop("cache", None))
         packing = {name: options.pop(name) for name in PACKING_ARGUMENTS if name in options}
         inputs = self._stack_inputs(input_ids, attention_mask, inputs_embeds, media, cache, **packing)
         return self.backbone(**inputs, **options)

@@ -1,6 +1,8 @@
 """The C-RADIO vision tower: a ViT on timm's blocks, with a position table that is resampled to the input."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,18 +72,36 @@ class PatchGenerator(nn.Module):
         self.pos_embed = nn.Parameter(torch.empty(1, config.position_grid**2, width))
         self.cls_token = PrefixTokens(config.num_prefix_tokens, width)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, content_size: Sequence[int] | None = None) -> Tensor:
         """(batch, 3, height, width) -> (batch, prefix tokens + patches, width)."""
         size = self.config.patch_size
         patches = rearrange(pixels.to(self.pos_embed), "b c (r y) (q x) -> b r q (c y x)", y=size, x=size)
-        tokens: Tensor = self.cls_token((self.embedder(patches) + self._positions(*patches.shape[1:3])).flatten(1, 2))
+        table = rearrange(self.pos_embed.float(), "1 (r q) d -> 1 d r q", r=self.config.position_grid)
+        grid = patches.shape[1:3]
+        table = self._crop(table, *grid) if content_size is None else self._stretch(table, grid, content_size)
+        positions = rearrange(table, "1 d r q -> r q d").to(patches.dtype)
+        tokens: Tensor = self.cls_token((self.embedder(patches) + positions).flatten(1, 2))
         return tokens
 
-    def _positions(self, rows: int, columns: int) -> Tensor:
+    def _crop(self, table: Tensor, rows: int, columns: int) -> Tensor:
         """The table is resized to a square that covers the patches, and then cropped."""
-        table = rearrange(self.pos_embed.float(), "1 (r q) d -> 1 d r q", r=self.config.position_grid)
         table = F.interpolate(table, max(rows, columns), mode="bilinear", align_corners=self.config.align_corners)
-        return rearrange(table[..., :rows, :columns], "1 d r q -> r q d").to(self.pos_embed.dtype)
+        return table[..., :rows, :columns]
+
+    def _stretch(self, table: Tensor, grid: Sequence[int], content_size: Sequence[int]) -> Tensor:
+        """The table is resized to cover the content, and read at each patch's centre. Padding gets the edge."""
+        size = self.config.patch_size
+        rows, columns = (math.ceil(length / size) for length in content_size)
+        if min(rows, columns) == 1:
+            table = F.adaptive_avg_pool2d(table, (rows, columns))
+        else:
+            table = F.interpolate(table, (rows, columns), mode="bilinear", antialias=True)
+        for axis, patches, length in zip((2, 3), grid, content_size, strict=True):
+            cells, centres = table.shape[axis], (torch.arange(patches, device=table.device) + 0.5) * size
+            places = (centres * cells / length - 0.5).clamp(0, cells - 1)
+            before, after = (table.index_select(axis, each.long()) for each in (places.floor(), places.ceil()))
+            table = before.lerp(after, places.frac()[:, None] if axis == 2 else places.frac())
+        return table
 
 
 class InputConditioner(nn.Module):
@@ -113,7 +133,7 @@ class RADIOModel(StrictPreTrainedModel):
         vit = nn.Sequential(OrderedDict(patch_generator=PatchGenerator(config), blocks=blocks))
         self.radio_model = nn.ModuleDict({"input_conditioner": InputConditioner(), "model": vit})
         self.normalizes = True
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     @property
     def min_resolution_step(self) -> int:
@@ -134,8 +154,11 @@ class RADIOModel(StrictPreTrainedModel):
             init.copy_(module.norm_mean, torch.tensor(OPENAI_CLIP_MEAN, dtype=torch.float32).view(3, 1, 1))
             init.copy_(module.norm_std, torch.tensor(OPENAI_CLIP_STD, dtype=torch.float32).view(3, 1, 1))
 
-    def forward(self, pixel_values: Tensor) -> RadioOutput:
-        """pixel_values are (batch, 3, height, width), from 0 to 1 unless `make_preprocessor_external` was called."""
+    def forward(self, pixel_values: Tensor, content_size: Sequence[int] | None = None) -> RadioOutput:
+        """pixel_values are (batch, 3, height, width), from 0 to 1 unless `make_preprocessor_external` was called.
+
+        With `content_size`, the (height, width) inside the padding, positions are stretched over it as Parse has them.
+        """
         shape, step = tuple(pixel_values.shape), self.min_resolution_step
         fits = len(shape) == 4 and shape[1] == 3 and shape[2] % step == shape[3] % step == 0
         if not (fits and pixel_values.is_floating_point()):
@@ -146,7 +169,7 @@ class RADIOModel(StrictPreTrainedModel):
         if self.normalizes:
             pixel_values = self.radio_model["input_conditioner"](pixel_values)
         vit: Any = self.radio_model["model"]
-        tokens = vit.patch_generator(pixel_values)
+        tokens = vit.patch_generator(pixel_values, content_size)
         with fast_products(tokens):
             tokens = vit.blocks(tokens)
         summary = [tokens[:, i] for i, used in enumerate(self.config.class_tokens_in_summary) if used]

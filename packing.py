@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from .padding import number_samples
 
 PACKING_ARGUMENTS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -54,8 +55,3 @@ def _per_position(name: str, values: Tensor, shape: tuple[int, int]) -> Tensor:
     if values.shape not in (shape, (1, shape[1])):
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but the input has {tuple(shape)} positions.")
     return values.expand(shape)
-
-
-def number_samples(restarts: Tensor) -> Tensor:
-    """Whether a sample begins at each position but the first (batch, length - 1) -> int32, as the kernels take it."""
-    return F.pad(restarts, (1, 0)).cumsum(dim=1, dtype=torch.int32)

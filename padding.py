@@ -7,14 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .packing import number_samples
-
 T = TypeVar("T")
 
 
 def gather_positions(x: Tensor, positions: Tensor) -> Tensor:
     """x (batch, length, ...) at each row's own positions (batch, count)."""
     return x[torch.arange(len(x), device=x.device)[:, None], positions.to(x.device)]
+
+
+def number_samples(restarts: Tensor) -> Tensor:
+    """Whether a sample begins at each position but the first (batch, length - 1) -> int32, as the kernels take it."""
+    return F.pad(restarts, (1, 0)).cumsum(dim=1, dtype=torch.int32)
 
 
 def live_positions(attention_mask: Tensor | None, batch: int, past: int, length: int) -> Tensor | None:

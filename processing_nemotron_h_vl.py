@@ -10,16 +10,16 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
 
-from .image_io import Picture
-from .image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor, each_image
+from .image_io import Picture, each_image
+from .image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor
 from .media_limits import LIMIT_NAMES, Limits
 from .messages import is_batch, read_chat
 from .processor_options import (
-    LOAD_OPTIONS,
     MEDIA_OPTIONS,
     OPTION_GROUPS,
     TEXT_OPTIONS,
     flatten_options,
+    load_with_settings,
     merge_options,
     refuse_unknown,
 )
@@ -61,20 +61,14 @@ class NemotronNanoVLV2Processor(ProcessorMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """Takes the limits and `for_vllm`. A checkpoint that this class did not save gets this project's template."""
-        if "_from_pipeline" not in kwargs:  # a pipeline passes on every option of the model
-            refuse_unknown((name for name in kwargs if not name.startswith("_")), LOAD_OPTIONS)
-        settings = {name: kwargs.pop(name) for name in ImageSettings.__annotations__ if name in kwargs}
-        loaded: Any = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
-        self = loaded[0] if isinstance(loaded, tuple) else loaded
-        for name, value in settings.items():
-            if value is not None:
-                setattr(self.image_processor, name, value)
-        named = getattr(self.image_processor, "auto_map", {}).get("AutoProcessor", "")
-        if not named.endswith(AUTO_MAP["AutoProcessor"]) and not kwargs.get("chat_template"):
-            self.chat_template = self.tokenizer.chat_template = _packaged_template() or self.chat_template
-        if "padding_side" not in self.tokenizer.init_kwargs:
-            self.tokenizer.padding_side = "left"  # either side is right, but generate warns about the other
-        return loaded
+        return load_with_settings(
+            super().from_pretrained,
+            pretrained_model_name_or_path,
+            kwargs,
+            ImageSettings,
+            AUTO_MAP,
+            _packaged_template(),
+        )
 
     # The limits and `for_vllm` are attributes of this object too, but the image processor holds and saves them.
     def __getattr__(self, name: str) -> Any:

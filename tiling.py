@@ -1,6 +1,5 @@
 """Geometry of tiles: which grid an image gets, and what that costs in tokens."""
 
-from numbers import Integral
 from typing import NamedTuple
 
 
@@ -12,12 +11,6 @@ class Grid(NamedTuple):
         """Tiles that the tower sees. A single tile is its own thumbnail."""
         tiles = self.columns * self.rows
         return tiles + (use_thumbnail and tiles > 1)
-
-
-def positive_integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be an integer of 1 or more, not {value!r}.")
-    return int(value)
 
 
 def tokens_per_tile(tile_size: int, patch_size: int, downsample_ratio: float) -> int:

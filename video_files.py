@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from .image_io import check_size
+from .image_viewing import as_shown
 from .media_files import MediaFile
 from .media_limits import Limits
-from .video_io import as_shown
 
 # Self-contained formats. FFmpeg would also play a text file, or a playlist that names other files and URLs.
 CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,ivf,yuv4mpegpipe,h264,hevc"

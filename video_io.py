@@ -1,21 +1,24 @@
 """Frames on disk, and the two helpers that NVIDIA's video example imports.
 
-That example imports this file as a top-level module, so it imports none of its siblings. They import from it.
+That example imports this file as a top-level module, with its folder on `sys.path`.
 """
 
 import base64
 import io
 import os
 import re
-import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 from transformers.video_utils import VideoMetadata
+
+if __package__:
+    from .image_viewing import as_shown
+else:
+    as_shown = import_module("image_viewing").as_shown
 
 FRAME_SUFFIXES = (
     ".jpg",
@@ -32,15 +35,6 @@ FRAME_SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def load_frames_from_directory(frames_dir: str | os.PathLike[str]) -> list[Image.Image]:
@@ -82,48 +76,3 @@ def _words_and_numbers(name: str) -> list[str | Decimal]:
     return [
         Decimal(part) if index % 2 else part.casefold() for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))
     ]
-
-
-def as_shown(image: Image.Image) -> Image.Image:
-    """A new RGB image, as a viewer would show this one: upright, and on white where it is transparent."""
-    _load(image)
-    is_16_bit = image.mode.startswith("I;16") or image.format == "PPM"
-    turn = None
-    # Damaged EXIF data does not keep a viewer from showing a photograph. Pillow's exif_transpose fails on it.
-    with suppress(SyntaxError, TypeError, ValueError, struct.error):
-        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    image = image.copy() if turn is None else image.transpose(turn)
-    for key in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):  # or it would be turned again
-        image.info.pop(key, None)
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image, is_16_bit)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _load(image: Image.Image) -> None:
-    """A TIFF turns itself as it loads. Pillow scrambles it if it also maps the file, which needs the file's name."""
-    name = vars(image).get("filename")
-    if image.format == "TIFF" and name:
-        vars(image)["filename"] = ""
-    try:
-        image.load()
-    finally:
-        if name:
-            vars(image)["filename"] = name
-
-
-def _to_8_bits(image: Image.Image, is_16_bit: bool) -> Image.Image:
-    """Pillow's own conversion of deep greyscale clips it. Mode I holds 8-bit or 16-bit values, and does not say."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535 if is_16_bit or values.max() > 255 else 255
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(
-            f"Its values run from {values.min():g} to {values.max():g}, so black and white are not known. Scale "
-            "them to 8 or 16 bits, or to floats from 0 to 1."
-        )
-    grey = (values * np.float32(255 / white)).round().astype(np.uint8)
-    if (transparent := image.info.get("transparency")) is not None:
-        grey[values == transparent] = 255
-    return Image.fromarray(grey)

@@ -15,8 +15,7 @@ from torch import Tensor
 from .image_io import Picture, identify
 from .image_processing import NemotronNanoVLV2ImageProcessor
 from .media_files import MediaFile, is_file_source, is_url, local_path
-from .media_limits import Limits, positive_number
-from .tiling import positive_integer
+from .media_limits import Limits, positive_integer, positive_number
 from .video_files import VideoFile
 from .video_io import FRAME_SUFFIXES, frame_paths
 

@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 from typing import Any
 
-from ..processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from transformers import AutoProcessor
+
 from .loading import Checkpoint, find_folder
 from .output import report
 
@@ -23,7 +24,7 @@ class Adapter:
         if not (self.folder / "processor_config.json").exists():
             return None
         report(f"Using the processor in {self.folder}")
-        return NemotronNanoVLV2Processor.from_pretrained(self.folder, trust_remote_code=False)
+        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     def merge_into(self, checkpoint: Checkpoint) -> Any:
         if checkpoint.is_quantized():

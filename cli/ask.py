@@ -9,7 +9,7 @@ import torch
 
 from .answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from .attachments import attach
-from .loading import Checkpoint
+from .loading import NanoCheckpoint
 from .output import report
 
 
@@ -17,7 +17,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     if not args.files and (not args.question.strip() or os.path.isfile(args.question)):  # noqa: PTH113
         raise ValueError(f'{args.question!r} is not a question. Write: nemotron-h-vl ask "QUESTION" FILE...')
     parts = [attach(file, options) for file in args.files]
-    checkpoint = Checkpoint(args.model)
+    checkpoint = NanoCheckpoint(args.model)
     checkpoint.check_memory()
     processor = checkpoint.load_processor()
     messages = [

@@ -6,10 +6,9 @@ from typing import Any
 
 from ..image_io import identify
 from ..media_files import MediaFile, is_url
-from ..media_limits import Limits
+from ..media_limits import Limits, positive_integer
 from ..messages import read_chat
 from ..processor_options import MEDIA_OPTIONS
-from ..tiling import positive_integer
 
 KEYS = ("name", "messages", "tools", "max_tokens", "max_num_tiles")
 

@@ -17,7 +17,7 @@ from typing import Any
 from ..conversation import THINK_FLAG, Conversation, with_flag
 from .answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from .attachments import attach
-from .loading import Checkpoint
+from .loading import NanoCheckpoint
 from .output import USER_ERRORS, report, report_error
 
 HELP = """Type a message, or one of:
@@ -32,7 +32,7 @@ class Chat:
     def __init__(self, args: Namespace, options: dict[str, Any]) -> None:
         self.args, self.options = args, options
         self.attached = [attach(file, options) for file in args.files]
-        checkpoint = Checkpoint(args.model)
+        checkpoint = NanoCheckpoint(args.model)
         checkpoint.check_memory()
         processor = checkpoint.load_processor()
         self.conversation = Conversation(checkpoint.load_model(), processor, think=args.think or None, **options)

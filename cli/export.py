@@ -13,7 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from ..configuration_radio import VIT_SIZES
 from .adapters import Adapter
-from .loading import Checkpoint
+from .loading import Checkpoint, NanoCheckpoint, open_checkpoint
 from .output import report
 from .staging import check_destination, is_taken, staged
 
@@ -27,16 +27,19 @@ CONFIG_NAMES = {"image_size": "force_image_size"} | {name: name for name in ("us
 
 def run(args: Namespace, options: dict[str, Any]) -> None:
     destination: Path = args.destination.expanduser()
-    source = Checkpoint(args.source, "SOURCE")
+    source = open_checkpoint(args.source, "SOURCE")
     adapter = Adapter(args.adapter) if args.adapter else None
     check_destination(destination, args.overwrite, source.folder, *([adapter.folder] if adapter else []))
     _check_replaceable(destination)
 
     processor = (adapter and adapter.load_processor()) or source.load_processor()
-    if args.for_vllm or processor.for_vllm or source.config.for_vllm:
+    if not isinstance(source, NanoCheckpoint):
+        if args.for_vllm:
+            raise ValueError("--for-vllm is for Nemotron Nano 2 VL. Parse behaves the same in vLLM: leave it out.")
+    elif args.for_vllm or processor.for_vllm or source.config.for_vllm:
         source.config.for_vllm = processor.for_vllm = True
         _warn_of_differences(source.config, processor.image_processor)
-    source.config.architectures = [source.config.model_type]
+    source.config.architectures = [source.model_class.__name__]
 
     with staged(destination, args.overwrite) as folder:
         if adapter:
@@ -77,7 +80,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _check_tensors(model: Any, files: list[Path], name: str) -> None:
     """From the files' headers. vLLM would serve a checkpoint that lacks tensors, and not say so."""
-    missing = set(model.state_dict())
+    missing = model.state_dict().keys() - model.all_tied_weights_keys.keys()
     for path in files:
         try:
             with safe_open(path, "pt") as file:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 import torch
@@ -10,11 +10,12 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from transformers import AutoProcessor, PreTrainedConfig
 
-from ..checkpoint import tensor_names
-from ..configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
+from ..configuration_nemotron_parse import NemotronParseConfig
 from ..demo import CHECKPOINT
 from ..modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from ..modeling_nemotron_parse import RadioMBartPrefixForCausalLM
 from ..modelopt_export import declared_algorithm, find_scales, is_another_library, make_room, read_settings
+from ..quantized_checkpoint import tensor_names
 from ..registration import register
 from .output import report
 
@@ -26,16 +27,22 @@ WORKING_MEMORY = 0.08  # beside the weights, as a share of their unquantised siz
 class Checkpoint:
     """What `--model` names. Only data files are downloaded, never code, and the weights only once they are needed."""
 
+    title: ClassVar[str]
+    model_class: ClassVar[Any]
+    if_too_large = "Use a machine with more."
+
     def __init__(self, name: str, argument: str = "--model") -> None:
         register()
         self.name, self.argument = name, argument
         self.fetch()
-        self.config = _read_config(self.folder)
+        saved, config_class = _read_config(self.folder), self.model_class.config_class
+        if saved.get("model_type") != config_class.model_type:
+            raise ValueError(f"{self.folder} holds a {saved.get('model_type')!r} model, not {self.title}.")
+        self.config = config_class.from_dict(saved)
 
     def fetch(self, *patterns: str) -> None:
         """Make sure that the settings, and the files that match these patterns, are in `folder`."""
-        wanted = ["*.json", "*.jinja", *patterns]
-        self.folder = CHECKPOINT if self.name == "demo" else find_folder(self.name, self.argument, wanted)
+        self.folder = _find_checkpoint(self.name, self.argument, *patterns)
 
     def is_quantized(self) -> bool:
         files = {path.name: path for path in self.folder.iterdir()}
@@ -48,12 +55,35 @@ class Checkpoint:
         if needed > free:
             raise MemoryError(
                 f"{self.name} cannot fit in memory: it needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of "
-                f"{place} is free.\nUse a machine with more, or try the toy model with --model demo. From Python, "
-                "from_pretrained(..., device_map='auto', offload_folder=FOLDER) runs it slowly from disk."
+                f"{place} is free.\n{self.if_too_large}"
             )
 
     def load_processor(self) -> Any:
         return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    def load_model(self, dtype: str | None = None) -> Any:
+        self.fetch("*.safetensors")
+        report(f"Loading {self.folder}")
+        # One GPU, unless the model needs more: layers on several take turns, which gains nothing.
+        device_map = "sequential" if torch.cuda.is_available() else None
+        return self.model_class.from_pretrained(
+            self.folder, config=self.config, device_map=device_map, dtype=dtype or "auto"
+        )
+
+    def _weight_bytes(self) -> int:
+        return int(self.empty_model().get_memory_footprint())
+
+    def empty_model(self) -> Any:
+        with torch.device("meta"):
+            return self.model_class._from_config(self.config)
+
+
+class NanoCheckpoint(Checkpoint):
+    title, model_class = "Nemotron Nano 2 VL", NemotronH_Nano_VL_V2
+    if_too_large = (
+        "Use a machine with more, or try the toy model with --model demo. From Python, "
+        "from_pretrained(..., device_map='auto', offload_folder=FOLDER) runs it slowly from disk."
+    )
 
     def load_vision(self) -> NemotronH_Nano_VL_V2:
         """A model with only its tower and projector, which are 6% of the 12B model's weights."""
@@ -73,16 +103,6 @@ class Checkpoint:
             raise ValueError(f"The checkpoint {self.name} is missing {missing[0]}. Its download may be incomplete.")
         return model  # type: ignore[no-any-return]
 
-    def load_model(self) -> NemotronH_Nano_VL_V2:
-        self.fetch("*.safetensors")
-        report(f"Loading {self.folder}")
-        # One GPU, unless the model needs more: layers on several take turns, which gains nothing.
-        device_map = "sequential" if torch.cuda.is_available() else None
-        model: NemotronH_Nano_VL_V2 = NemotronH_Nano_VL_V2.from_pretrained(
-            self.folder, config=self.config, device_map=device_map
-        )
-        return model
-
     def _weight_bytes(self) -> int:
         """What the weights take in memory, where packed ones stay packed. The files may not be here yet."""
         model, declared = self.empty_model(), getattr(self.config, "quantization_config", None)
@@ -98,9 +118,26 @@ class Checkpoint:
         make_room(model, find_scales(names))
         return int(model.get_memory_footprint())
 
-    def empty_model(self) -> Any:
-        with torch.device("meta"):
-            return NemotronH_Nano_VL_V2._from_config(self.config)  # type: ignore[no-untyped-call]
+
+class ParseCheckpoint(Checkpoint):
+    title, model_class = "Nemotron 3.5 Parse", RadioMBartPrefixForCausalLM
+
+    def load_model(self, dtype: str | None = None) -> Any:
+        """By default as stored, in float32, on a CPU; and on a GPU as the config says, which is bfloat16."""
+        return super().load_model(dtype or (None if torch.cuda.is_available() else "float32"))
+
+    def _weight_bytes(self) -> int:
+        return int(self.empty_model().float().get_memory_footprint())
+
+
+def open_checkpoint(name: str, argument: str) -> Checkpoint:
+    """Of either kind."""
+    is_parse = _read_config(_find_checkpoint(name, argument)).get("model_type") == NemotronParseConfig.model_type
+    return (ParseCheckpoint if is_parse else NanoCheckpoint)(name, argument)
+
+
+def _find_checkpoint(name: str, argument: str, *patterns: str) -> Path:
+    return CHECKPOINT if name == "demo" else find_folder(name, argument, ["*.json", "*.jinja", *patterns])
 
 
 def find_folder(name: str, argument: str, patterns: list[str]) -> Path:
@@ -123,13 +160,10 @@ def find_folder(name: str, argument: str, patterns: list[str]) -> Path:
         ) from error
 
 
-def _read_config(folder: Path) -> NemotronH_Nano_VL_V2_Config:
+def _read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} holds no checkpoint: it has no config.json.")
-    saved, _ = PreTrainedConfig.get_config_dict(folder)
-    if saved.get("model_type") != NemotronH_Nano_VL_V2_Config.model_type:
-        raise ValueError(f"{folder} holds a {saved.get('model_type')!r} model, not Nemotron Nano 2 VL.")
-    return NemotronH_Nano_VL_V2_Config.from_dict(saved)
+    return PreTrainedConfig.get_config_dict(folder)[0]
 
 
 def free_memory() -> tuple[str, int]:

@@ -14,7 +14,7 @@ from ..media_limits import LIMIT_NAMES
 from .answering import explain_out_of_memory
 from .cases import make_request
 from .json_lines import read_objects
-from .loading import Checkpoint
+from .loading import NanoCheckpoint
 from .output import USER_ERRORS, report
 from .staging import check_destination, staged
 
@@ -23,7 +23,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     check_destination(args.output, args.overwrite, args.cases)
     if args.output.is_dir():
         raise IsADirectoryError(f"{args.output} is a folder. Name a file to write.")
-    cases, checkpoint = read_objects(args.cases), Checkpoint(args.model)
+    cases, checkpoint = read_objects(args.cases), NanoCheckpoint(args.model)
     processor, config = checkpoint.load_processor(), checkpoint.config
     if args.for_vllm:
         config.for_vllm = processor.for_vllm = True

@@ -19,7 +19,7 @@ from ..tiling import Grid, choose_grid
 from ..video_processing import Sampling, Video
 from ..vllm_video import VllmSampling
 from .attachments import attach
-from .loading import Checkpoint
+from .loading import NanoCheckpoint
 from .output import report
 
 LONGEST_SIDE, FRAME_SIDE, GAP, CAPTION_HEIGHT = 1280, 240, 8, 22
@@ -30,7 +30,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     if args.output:
         _check_output(args.output, args.file)
     part = attach(args.file, options)
-    checkpoint = Checkpoint(args.model) if args.model else None
+    checkpoint = NanoCheckpoint(args.model) if args.model else None
     images = checkpoint.load_processor().image_processor if checkpoint else NemotronNanoVLV2ImageProcessor()
     limits = images.limits(**{name: value for name, value in options.items() if name in LIMIT_NAMES})
     if part["type"] == "image":
@@ -77,7 +77,7 @@ def _draw_grid(image: Image.Image, grid: Grid) -> Image.Image:
 
 
 def _show_video(
-    video: Video, images: NemotronNanoVLV2ImageProcessor, checkpoint: Checkpoint | None, args: Namespace
+    video: Video, images: NemotronNanoVLV2ImageProcessor, checkpoint: NanoCheckpoint | None, args: Namespace
 ) -> Image.Image | None:
     config = checkpoint.config if checkpoint else NemotronH_Nano_VL_V2_Config()
     rate = config.video_pruning_rate if args.video_pruning_rate is None else args.video_pruning_rate

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from support import scattered_mask, text_ids
 
 from nemotron_h_vl import LORA_TARGETS, NemotronH_Nano_VL_V2_Config, NemotronHCache, mamba_cuda
-from nemotron_h_vl.hybrid_cache import LayerCache
+from nemotron_h_vl.live_cache import LayerCache
 from nemotron_h_vl.mamba_mixer import MambaMixer
 from nemotron_h_vl.padding import Span
 

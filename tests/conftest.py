@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 import checkpoints
+import huggingface_hub
 import pytest
 import torch
 from transformers import AutoProcessor
@@ -12,6 +13,7 @@ from transformers import AutoProcessor
 import nemotron_h_vl
 
 nemotron_h_vl.register()
+huggingface_hub.constants.HF_HUB_OFFLINE = True  # PEFT imports bitsandbytes, which would ask the Hub for a kernel
 # For the GPU tests: no autotuning, which takes minutes, and float32 products that are not rounded to TF32.
 os.environ.setdefault("MAMBA_DETERMINISTIC", "1")
 os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")

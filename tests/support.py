@@ -49,9 +49,9 @@ def assert_relatively_close(got, want, tolerance=1e-4):
     assert_close(got, want, tolerance * want.abs().max().item())
 
 
-def published_file(name):
+def published_file(name, checkpoint="nano-vl"):
     """NVIDIA's files are not ours to distribute, so the tests that read them run only where they are at hand."""
-    path = ROOT.parent / "shared" / "published" / "nano-vl" / name
+    path = ROOT.parent / "shared" / "published" / checkpoint / name
     if not path.exists():
         pytest.skip(f"needs {name} of the published checkpoint")
     return path

@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence, TiffImagePlugin
 from support import assert_close, chat_inputs, data_url, encoded, picture, says
 
 from nemotron_h_vl import image_io
-from nemotron_h_vl.video_io import as_shown
+from nemotron_h_vl.image_viewing import as_shown
 
 ORIENTATION = 0x0112
 # The scene as each EXIF orientation stores it, from the standard's table of what row 0 and column 0 are.

@@ -77,7 +77,7 @@ def test_masked_positions_do_not_exist_however_the_input_is_cut(model, monkeypat
     alone = [model(row[live.bool()][None]).logits[0] for row, live in zip(ids, mask, strict=True)]
 
     monkeypatch.setattr(modeling_nemotron_h, "TOKENS_PER_SLICE", [8192, 28][seed % 2])
-    monkeypatch.setattr("nemotron_h_vl.hybrid_cache.MIN_SPARE_POSITIONS", 2)
+    monkeypatch.setattr("nemotron_h_vl.live_cache.MIN_SPARE_POSITIONS", 2)
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
     monkeypatch.setitem(functions._local_mapping, "flash_attention_2", flash_contract)
     model.config._attn_implementation = attention

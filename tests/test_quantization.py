@@ -252,7 +252,7 @@ def test_ask_answers_from_an_export(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("evidence", ["hf_quant_config.json", "model.safetensors.index.json"])
 def test_the_memory_check_uses_the_packed_size(tmp_path, monkeypatch, algorithm, needed, evidence):
     shutil.copy(ROOT / "config.json", tmp_path)
-    checkpoint, content = loading.Checkpoint(str(tmp_path)), settings(algorithm)
+    checkpoint, content = loading.NanoCheckpoint(str(tmp_path)), settings(algorithm)
     if "index" in evidence:
         matrices = [name for name, *_ in checkpoints.tensor_recipes(checkpoint.config) if "_proj." in name]
         suffixes = ["_scale", "_scale_2"] if algorithm == "NVFP4" else ["_scale"]
@@ -301,7 +301,7 @@ def test_bitsandbytes_quantises_the_language_layers_alone(tmp_path, bnb, inputs,
     assert torch.equal(again.generate(**inputs, max_new_tokens=4), tokens)
     for each in (model, again):
         assert bits({name: each.get_parameter(name) for name in per_head}) == bits(per_head)
-    assert loading.Checkpoint(str(saved))._weight_bytes() == (saved / "model.safetensors").stat().st_size
+    assert loading.NanoCheckpoint(str(saved))._weight_bytes() == (saved / "model.safetensors").stat().st_size
     answers = [model.generate(**inputs, max_new_tokens=6, cache_implementation=kind) for kind in ("static", "dynamic")]
     assert torch.equal(*answers)
 

@@ -12,10 +12,17 @@ from support import ROOT, run_python
 from nemotron_h_vl.vllm_plugin import register
 
 HOOKS, ARCHITECTURE = "vllm.model_executor.models.config", "NemotronH_Nano_VL_V2"
+PARSE, PROPOSER = "RadioMBartPrefixForCausalLM", "ParseAuxMTPModel"
 REQUIRED = ("transformers<5.26.0,>=5.16.1", "huggingface_hub>=2.0.0", 'transformers>=9; extra == "future"', "numpy>9")
 
 
-class Stock:
+class NoHook:
+    @staticmethod
+    def verify_and_update_config(config):
+        pass
+
+
+class Stock(NoHook):
     @staticmethod
     def verify_and_update_model_config(model_config):
         model_config.stock_ran = True
@@ -25,16 +32,19 @@ class Stock:
 def install(tmp_path, monkeypatch, caplog):
     """Puts packages' metadata on the path, and returns vLLM's table of hooks."""
 
-    def install(vllm="0.35.0", transformers="5.25.1", huggingface_hub="2.8.0"):
+    def install(vllm="0.35.0", transformers="5.25.1", huggingface_hub="2.8.0", models=(PARSE, PROPOSER)):
         for name, version in {"vllm": vllm, "transformers": transformers, "huggingface_hub": huggingface_hub}.items():
             lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {line}" for line in REQUIRED)]
             (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
             (folder / "METADATA").write_text("\n".join(lines))
         monkeypatch.syspath_prepend(tmp_path)
-        hooks = SimpleNamespace(MODELS_CONFIG_MAP={ARCHITECTURE: Stock, "Other": Stock})
+        hooks = SimpleNamespace(MODELS_CONFIG_MAP={ARCHITECTURE: Stock, "Other": Stock}, VerifyAndUpdateConfig=NoHook)
         if not vllm.startswith("0.33"):
             hooks.register_model_config = Mock(side_effect=hooks.MODELS_CONFIG_MAP.__setitem__)
         monkeypatch.setitem(sys.modules, HOOKS, hooks)
+        registry = SimpleNamespace(ModelRegistry=SimpleNamespace(get_supported_archs=lambda: models))
+        monkeypatch.setitem(sys.modules, "vllm.model_executor.models", registry)
+        monkeypatch.setitem(sys.modules, "vllm.config", SimpleNamespace(SpeculativeConfig=dict))
         return hooks.MODELS_CONFIG_MAP
 
     monkeypatch.delenv("NEMOTRON_H_VL_NO_DEFAULTS", raising=False)
@@ -58,10 +68,10 @@ def start(table, options=None, rate=None, saved=(6, 0.7)):
 def test_defaults_are_set_and_logged_once_and_the_engines_values_win(install, caplog, version):
     table = install(version)
     register()
-    hook = table[ARCHITECTURE]
+    hook, for_parse = table[ARCHITECTURE], table[PARSE]
     register()
-    assert table == {ARCHITECTURE: hook, "Other": Stock}
-    assert version == "0.33.0" or sys.modules[HOOKS].register_model_config.call_count == 1
+    assert table == {ARCHITECTURE: hook, PARSE: for_parse, "Other": Stock}
+    assert version == "0.33.0" or sys.modules[HOOKS].register_model_config.call_count == 2
     assert start(table, {"max_num_tiles": 3}, 0.0) == ({"max_num_tiles": 3}, 0.0)
     assert start(table, saved=None) == (None, None)
     hook.verify_and_update_model_config(SimpleNamespace(multimodal_config=None))
@@ -76,7 +86,26 @@ def test_the_opt_out(install, monkeypatch, value, is_off):
     table = install()
     monkeypatch.setenv("NEMOTRON_H_VL_NO_DEFAULTS", value)
     register()
-    assert (table[ARCHITECTURE] is Stock) == is_off
+    assert (table[ARCHITECTURE] is Stock) == (PARSE not in table) == is_off
+
+
+@pytest.mark.parametrize(("heads", "chosen"), [(1, None), (0, None), (1, "the user's")])
+def test_parse_drafts_if_it_has_the_head_and_the_user_chose_nothing(install, caplog, heads, chosen):
+    table, model = install(), SimpleNamespace(hf_config=SimpleNamespace(num_extra_heads=heads))
+    register()
+    config = SimpleNamespace(model_config=model, parallel_config="parallel", speculative_config=chosen)
+    table[PARSE].verify_and_update_config(config)
+    mtp = {"method": "mtp", "num_speculative_tokens": 1, "target_model_config": model}
+    assert config.speculative_config == (chosen or (mtp | {"target_parallel_config": "parallel"} if heads else None))
+    assert ("draft head" in caplog.text) == bool(heads and not chosen)
+
+
+def test_a_vllm_without_the_proposer_is_named_and_nano_keeps_its_defaults(install, caplog):
+    table = install(models=[PARSE])
+    register()
+    assert PARSE not in table
+    assert f"it has no {PROPOSER}" in caplog.text
+    assert start(table) == ({"max_num_tiles": 6}, 0.7)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +140,10 @@ def test_the_entry_point_imports_neither_torch_nor_the_model(install, tmp_path):
     ].values()
     code = f"""
 import pkgutil, sys, types
-table = {{{ARCHITECTURE!r}: object}}
+class Stock: verify_and_update_model_config = None
+table = {{{ARCHITECTURE!r}: Stock}}
 sys.modules[{HOOKS!r}] = types.SimpleNamespace(MODELS_CONFIG_MAP=table)
 pkgutil.resolve_name({entry!r})()
-print(object in table.values(), [name for name in sys.modules if "torch" in name or "modeling" in name])
+print(Stock in table.values(), [name for name in sys.modules if "torch" in name or "modeling" in name])
 """
     assert run_python("-c", code, cwd=tmp_path).stdout == "False []\n"

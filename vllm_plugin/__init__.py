@@ -2,17 +2,19 @@
 
 import os
 
-from .defaults import OPT_OUT, install_hook, logger
+from . import defaults, drafts
+from .hooks import OPT_OUT, logger
 from .versions import find_mismatches
 
 
 def register() -> None:
     mismatches = find_mismatches()
     for mismatch in mismatches.values():
-        logger.warning("Nemotron Nano 2 VL may not work: %s. Other models are not affected by this plugin.", mismatch)
+        logger.warning("Nemotron Nano 2 VL and Parse may not work: %s. Other models are not affected.", mismatch)
     if "vllm" in mismatches or os.environ.get(OPT_OUT, "").lower() not in ("", "0", "false", "no", "off"):
         return
-    try:
-        install_hook()
-    except (AttributeError, ImportError, KeyError) as error:  # an error from here would stop every model
-        logger.warning("This vLLM has no known hook for Nemotron Nano 2 VL, so no defaults are set: %r", error)
+    for model, install_hook in (("Nemotron Nano 2 VL", defaults.install_hook), ("Parse", drafts.install_hook)):
+        try:
+            install_hook()
+        except (AttributeError, ImportError, KeyError) as error:  # an error from here would stop every model
+            logger.warning("This vLLM is not as expected, so no defaults are set for %s: %r", model, error)

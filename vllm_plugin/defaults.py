@@ -1,31 +1,12 @@
-"""Serve with the checkpoint's tile limit and pruning rate, which vLLM itself does not read."""
+"""Serve Nano VL with the checkpoint's tile limit and pruning rate, which vLLM itself does not read."""
 
-import importlib
-import logging
 from typing import Any
 
-ARCHITECTURE = "NemotronH_Nano_VL_V2"
-OPT_OUT = "NEMOTRON_H_VL_NO_DEFAULTS"
-logger = logging.getLogger("vllm.nemotron_h_vl")  # vLLM shows only the loggers beneath its own
+from .hooks import OPT_OUT, extend_hook, logger
 
 
 def install_hook() -> None:
-    """Extend the hook that vLLM has for this architecture, once."""
-    hooks = importlib.import_module("vllm.model_executor.models.config")
-    stock: Any = hooks.MODELS_CONFIG_MAP[ARCHITECTURE]
-    if hasattr(stock, "applies_checkpoint_defaults"):
-        return
-
-    class CheckpointDefaults(stock):  # type: ignore[misc]
-        applies_checkpoint_defaults = True
-
-        @classmethod
-        def verify_and_update_model_config(cls, model_config: Any) -> None:
-            super().verify_and_update_model_config(model_config)
-            apply_defaults(model_config)
-
-    register = getattr(hooks, "register_model_config", hooks.MODELS_CONFIG_MAP.__setitem__)  # 0.33 has only the dict
-    register(ARCHITECTURE, CheckpointDefaults)
+    extend_hook("NemotronH_Nano_VL_V2", "verify_and_update_model_config", apply_defaults)
 
 
 def apply_defaults(model_config: Any) -> None:

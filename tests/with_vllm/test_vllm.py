@@ -1,17 +1,15 @@
 """Against real vLLM, on checkpoints that this code saved: `make test-vllm`. Each figure is printed."""
 
 import json
-import os
 import shutil
 from fractions import Fraction
 
 import checkpoints
 import pytest
 import torch
-from engines import Vllm
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import ROOT, clip, picture, run_python, says
+from support import clip, picture, says
 from transformers import AutoModel, AutoProcessor
 from video_samples import frame_numbers, write_video
 
@@ -32,20 +30,6 @@ CASES = {
     "image and two videos": {"text": "<image>\n<video>\n<video>?", "images": [TALL], "videos": [CLIP, SHORT_CLIP]},
     "two tiles": {"text": "<image><image>\nCompare.", "images": [TALL, WIDE], "max_num_tiles": 2},
 }
-
-
-@pytest.fixture(scope="module", params=os.environ["VLLM_ENVIRONMENTS"].split(), ids=os.path.basename)
-def vllm(request, tmp_path_factory):
-    return Vllm(request.param, tmp_path_factory.mktemp("vllm"))
-
-
-@pytest.fixture
-def show(vllm, capsys):
-    def show(text):
-        with capsys.disabled():
-            print(f"\nvLLM {vllm.version}: {text}", end=" ")
-
-    return show
 
 
 @pytest.fixture(scope="module")
@@ -218,16 +202,6 @@ def test_compare_fails_by_the_top_5_rule_alone_when_one_tensor_is_changed(vllm, 
     show(f"changed projector:\n{(output := capsys.readouterr().out)}")
     assert statuses == [1, 1]
     assert output.count("ok    text") == 2
-
-
-@pytest.fixture(scope="module")
-def plugin(tmp_path_factory):
-    """The variables under which vLLM's environment has this package too."""
-    root = tmp_path_factory.mktemp("plugin")
-    shutil.copytree(ROOT, root / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    offline = ("--no-deps", "--no-build-isolation", "--no-index")
-    run_python("-m", "pip", "install", *offline, "--target=site", "./source", cwd=root)
-    return {"PYTHONPATH": str(root / "site")}
 
 
 @pytest.mark.parametrize(

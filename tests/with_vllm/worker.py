@@ -46,6 +46,8 @@ def generate(model, requests, tower=None, **engine):
         steps = [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs]
         answers[name] = {"prompt": list(done.prompt_token_ids), "tokens": list(output.token_ids), "top": steps}
 
+    if engine.get("disable_log_stats") is False:
+        answers["metrics"] = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     profiled = MULTIMODAL_REGISTRY.create_processor(llm.model_config).get_dummy_mm_inputs({"image": 1})
     answers["profiling image"] = {"prompt": list(profiled["prompt_token_ids"])}
     if tower:
