@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from ..media_limits import Limits
 from .output import USER_ERRORS, report_error, report_warning
 
 DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
+DEFAULT_PARSE_MODEL = "nvidia/Nemotron-3.5-Parse"
 MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
 FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
 WITH_DEFAULT = " (default: %(default)s)"
@@ -50,20 +52,72 @@ LIMIT_FLAGS = {
     "download_timeout": (AMOUNT, "seconds for a file from a URL"),
 }
 
+# The flags of `parse` that hold only without --server, and only with it.
+LOCAL_FLAGS = ("model", "dtype", "mtp", "break_loops")
+SERVER_FLAGS = ("served_model_name", "concurrency", "timeout")
+
+
+def page_ranges(text: str) -> list[tuple[int, int | None]]:
+    """The first and last page of each range. One that runs to the end has no last."""
+    ranges = []
+    for part in text.split(","):
+        found = re.fullmatch(r"([1-9]\d*)(-([1-9]\d*)?)?", part.strip())
+        if not found or int(found[3] or found[1]) < int(found[1]):
+            raise argparse.ArgumentTypeError(f"must be pages from 1 and rising ranges, such as 1,4-6,9-, not {text!r}")
+        ranges.append((int(found[1]), None if found[2] == "-" else int(found[3] or found[1])))
+    return ranges
+
+
+def add_limit_flags(parser: argparse.ArgumentParser, *left_out: str) -> None:
+    limits = parser.add_argument_group("limits")
+    for name, (kind, text) in LIMIT_FLAGS.items():
+        if name not in left_out:
+            default = f" (default: {getattr(Limits, name):,.0f})"
+            limits.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text + default)
+
 
 def add_media_flags(parser: argparse.ArgumentParser, has_prompt: bool = True) -> None:
-    media, limits = parser.add_argument_group("images and videos"), parser.add_argument_group("limits")
+    media = parser.add_argument_group("images and videos")
     sampling = media.add_mutually_exclusive_group()
     for name, (kind, text) in MEDIA_FLAGS.items():
         group = sampling if name in ("fps", "num_frames") else media
         group.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text)
     text = "share of a video's tokens to drop (default: the model's)"
     media.add_argument("--video-pruning-rate", metavar="RATE", type=RATE, help=text)
-    for name, (kind, text) in LIMIT_FLAGS.items():
-        if name == "max_prompt_tokens" and not has_prompt:
-            continue
-        default = f" (default: {getattr(Limits, name):,.0f})"
-        limits.add_argument("--" + name.replace("_", "-"), metavar="N", type=kind, help=text + default)
+    add_limit_flags(parser, *(() if has_prompt else ("max_prompt_tokens",)))
+
+
+def add_parse_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="+", help="a PDF, a TIFF or an image; a path or a URL")
+    text = "where to write (default: the working directory)"
+    parser.add_argument("--output", metavar="FOLDER", type=Path, default=Path(), help=text)
+    text = "repeat it for several; csv writes the tables (default: markdown)"
+    parser.add_argument("--format", choices=("markdown", "html", "json", "csv"), action="append", help=text)
+    parser.add_argument("--draw", action="store_true", help="also save each page with its boxes")
+    parser.add_argument("--pages", type=page_ranges, help="such as 1,4-6,9- (default: all)")
+    parser.add_argument("--dpi", metavar="N", type=AMOUNT, help="resolution of a PDF's pages (default: 150)")
+    parser.add_argument("--max-new-tokens", metavar="N", type=COUNT, help="for one page (default: the model's)")
+    parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+    local, server = parser.add_argument_group("on this machine"), parser.add_argument_group("on a vLLM server")
+    text = f"a repo id or a folder (default: {DEFAULT_PARSE_MODEL})"
+    local.add_argument("--model", metavar="NAME_OR_FOLDER", help=text)
+    local.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: chosen for the device)")
+    text = "draft tokens with the model's MTP head (default: where that is faster)"
+    local.add_argument("--mtp", action=argparse.BooleanOptionalAction, help=text)
+    local.add_argument("--break-loops", action="store_true", default=None, help="end a block that repeats itself")
+    server.add_argument("--server", metavar="URL", help="such as http://localhost:8000/v1")
+    server.add_argument("--served-model-name", metavar="NAME", help="needed if the server has several models")
+    server.add_argument("--concurrency", metavar="N", type=COUNT, help="pages at once (default: 8)")
+    server.add_argument("--timeout", metavar="SECONDS", type=AMOUNT, help="for one page (default: 600)")
+    add_limit_flags(parser, "max_total_tiles", "max_prompt_tokens")
+
+
+def check_parse_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    is_local = args.server is None
+    for name in SERVER_FLAGS if is_local else LOCAL_FLAGS:
+        if (value := getattr(args, name)) is not None:
+            flag = ("--no-" if value is False else "--") + name.replace("_", "-")
+            parser.error(f"{flag} needs --server" if is_local else f"{flag} is for a local model, and not for --server")
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +150,7 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nemotron-h-vl", description="Run NVIDIA's Nemotron Nano 2 VL.")
+    parser = argparse.ArgumentParser(prog="nemotron-h-vl", description="Run NVIDIA's Nemotron Nano 2 VL and Parse.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -122,6 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
     tiles.add_argument("--model", metavar="NAME_OR_FOLDER", help=text)
     add_media_flags(tiles, has_prompt=False)
 
+    add_parse_arguments(add_command("parse", "turn PDFs and images into Markdown, HTML, JSON or CSV"))
     add_export_arguments(add_command("export", "write a checkpoint with this code, for transformers and vLLM"))
     add_reference_arguments(add_command("reference", "record greedy tokens and log-probabilities for a file of cases"))
     add_compare_arguments(add_command("compare", "check a recorded reference against an OpenAI-compatible server"))
@@ -136,6 +191,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and (not hasattr(args, "files") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.files = [*getattr(args, "files", ()), *rest]
+    if args.command == "parse":
+        check_parse_flags(parser, args)
     options = {name: value for name in (*MEDIA_FLAGS, *LIMIT_FLAGS) if (value := getattr(args, name, None))}
     try:
         # Imported late, because torch takes seconds to import and --help should not.

@@ -1,12 +1,8 @@
 """Ask an OpenAI-compatible server for greedy tokens and their log-probabilities."""
 
-import json
-import os
-from http.client import HTTPException
 from typing import Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+
+from ..documents.client import Client
 
 # The penalties are named because a server takes its defaults from the checkpoint.
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": True}
@@ -26,37 +22,9 @@ class Answer(NamedTuple):
     steps: list[Step]
 
 
-class Server:
-    def __init__(self, url: str, model: str | None, timeout: float) -> None:
-        address = urlsplit(url)
-        if address.scheme not in ("http", "https") or not address.netloc:
-            raise ValueError(f"{url!r} is not a URL such as http://localhost:8000/v1.")
-        self.url, self.timeout = url.rstrip("/") + ("" if address.path.strip("/") else "/v1"), timeout
-        self.model = model or self._only_model()
-
+class Server(Client):
     def ask(self, request: dict[str, Any], top: int) -> Answer:
-        body = request | GREEDY | WITH_IDS | {"model": self.model, "top_logprobs": top}
-        return read_answer(self._call("chat/completions", body))
-
-    def _only_model(self) -> str:
-        names = [str(model["id"]) for model in self._call("models").get("data", ())]
-        if len(names) != 1:
-            raise ValueError(f"{self.url} serves {len(names)} models {names}. Name one with --served-model-name.")
-        return names[0]
-
-    def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        request = Request(f"{self.url}/{path}", json.dumps(body).encode() if body else None)
-        request.add_header("Content-Type", "application/json")
-        if key := os.environ.get("OPENAI_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        try:
-            with urlopen(request, timeout=self.timeout) as response:
-                return json.load(response)
-        except HTTPError as error:
-            reason = " ".join(error.read().decode(errors="replace").split())[:500]
-            raise OSError(f"{request.full_url} answered {error.code}: {reason}") from error
-        except (HTTPException, OSError, ValueError) as error:
-            raise OSError(f"{request.full_url} gave no answer in JSON: {getattr(error, 'reason', error)}") from error
+        return read_answer(self.complete(request | GREEDY | WITH_IDS | {"top_logprobs": top}))
 
 
 def read_answer(completion: Any) -> Answer:
