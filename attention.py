@@ -18,6 +18,7 @@ from .live_cache import LayerCache
 from .padding import Span
 
 Attended = tuple[Tensor, Tensor | None]
+FEW_QUERIES = 4
 
 
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Attended:
@@ -89,6 +90,12 @@ def _attend_from_end(module: Any, query: Tensor, key: Tensor, value: Tensor) -> 
         return attend(
             module, query, key, value, query.new_full((1, 1, queries, keys), -torch.inf).triu(keys - queries + 1)
         )
+    if query.is_cpu and queries <= FEW_QUERIES:
+        # Reading the keys is the cost. A group's heads become more queries of one head, which reads them once.
+        mask = query.new_full((queries, keys), -torch.inf).triu(keys - queries + 1)
+        stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
+        attended = _grouped_sdpa(module, stacked, key, value, mask.repeat(query.shape[1] // key.shape[1], 1))
+        return attended.transpose(1, 2).reshape(query.shape).transpose(1, 2), None
     if query.is_cpu:
         # With the queries reversed, each row of the mask is the one before, shifted: a view of a single vector.
         mask = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf).unfold(0, keys, 1)

@@ -1,6 +1,7 @@
-"""Fast 16-bit matrix products on a CPU that has no unit for them, with the layers left as plain `nn.Linear`."""
+"""Faster matrix products on a CPU than torch chooses itself, with the layers left as plain `nn.Linear`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,16 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# With fewer rows of input, reading the weights is the cost, and torch's own code does that at full speed.
+# In 16 bits: with fewer rows of input, reading the weights is the cost, and torch's own code does that at full speed.
 MIN_ROWS = 6
-WEIGHTS_PER_BLOCK = 2**22
+WEIGHTS_PER_BLOCK, BLOCKS_FOR_THREADS = 2**22, 32
+MIN_FLOAT32_WIDTH = 512  # in a narrower layer, the detour costs more than it saves
 
 
 def fast_products(x: Tensor) -> AbstractContextManager[Any]:
     """For inference by layers whose input is x (..., size)."""
-    if not x.is_cpu or x.numel() < MIN_ROWS * x.shape[-1] or torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return nullcontext()
-    return nullcontext() if has_matrix_unit(x.dtype) or torch.is_autocast_enabled("cpu") else WidenedProducts()
+    if x.dtype == torch.float32:
+        gains = x.shape[-1] >= MIN_FLOAT32_WIDTH and torch.backends.mkl.is_available()
+        return OtherProducts(plain_linear, x.dtype) if gains else nullcontext()
+    gains = x.numel() >= MIN_ROWS * x.shape[-1] and not has_matrix_unit(x.dtype)
+    return OtherProducts(widened_linear, x.dtype) if gains else nullcontext()
 
 
 @functools.cache
@@ -35,16 +41,20 @@ def has_matrix_unit(dtype: torch.dtype) -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
 
 
-class WidenedProducts(TorchFunctionMode):
+class OtherProducts(TorchFunctionMode):
     """Replaces `F.linear` wherever it is called, so hooks and adapters run as always."""
+
+    def __init__(self, linear: Callable[..., Tensor], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.linear, self.dtype = linear, dtype
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if function is F.linear and not kwargs and all(kind in (Tensor, nn.Parameter) for kind in types):
             x, weight = args[:2]
-            if weight.is_cpu and weight.ndim == 2 and x.dtype == weight.dtype and weight.element_size() == 2:
-                return widened_linear(*args)
+            if weight.is_cpu and weight.ndim == 2 and x.dtype == weight.dtype == self.dtype and x.numel():
+                return self.linear(*args)
         return function(*args, **kwargs or {})
 
 
@@ -60,8 +70,18 @@ def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return output
 
 
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In float32. With the weights on the left, in a batch of blocks, two rows cost little more than one."""
+    if x.numel() > 2 * x.shape[-1]:
+        return float32_linear(x, weight, bias)
+    blocks = weight.unflatten(0, (math.gcd(len(weight), BLOCKS_FOR_THREADS), -1))
+    columns = x.reshape(-1, x.shape[-1]).T.expand(len(blocks), -1, -1)
+    output = torch.bmm(blocks, columns).flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
+    return output if bias is None else output.add_(bias)
+
+
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN is faster than the BLAS behind `F.linear` on few rows, and on AMD's CPUs."""
+    """oneDNN is faster than MKL, which is behind `F.linear`, on few rows, and on AMD's CPUs."""
     if not torch.backends.mkldnn.is_available():
         return F.linear(x, weight, bias)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

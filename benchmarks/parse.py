@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerFast
 
 import nemotron_h_vl
 
-A4, DPI, TOKENS, REPEATS = (1240, 1754), 150, 200, 5
+A4, DPI, TOKENS, REPEATS = (1240, 1754), 150, 200, 9
 PROMPT = [2, 0, 50004, 50008, 50001, 50009]
 WRONG_DRAFTS = 0.1
 

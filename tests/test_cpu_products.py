@@ -1,4 +1,4 @@
-"""Widened products on a CPU without a 16-bit matrix unit."""
+"""The CPU's products: widened where it has no 16-bit matrix unit, and in other forms in float32."""
 
 import pytest
 import torch
@@ -26,6 +26,19 @@ def test_the_exact_product_is_rounded_once(monkeypatch, dtype, shape, outputs, h
     operands = [torch.randint(-99, 99, size).to(dtype) for size in (shape, (outputs, 24), (outputs,))][: 2 + has_bias]
     want = F.linear(*(each.double() for each in operands)).to(dtype)
     assert torch.equal(cpu_products.widened_linear(*operands), want)
+
+
+@pytest.mark.parametrize("rows", [(), (1, 1), (1, 2), (2, 1), (3, 5), (1, 0)], ids=str)
+@pytest.mark.parametrize(("outputs", "has_bias"), [(64, True), (75, False)])
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="other CPUs keep torch's own form")
+@torch.no_grad()
+def test_a_wide_float32_layer_gives_the_same_in_every_form(rows, outputs, has_bias):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(512, outputs, has_bias), torch.randn(*rows, 1024)[..., ::2]
+    with Operations() as operations, cpu_products.fast_products(x):
+        got = layer(x)
+    torch.testing.assert_close(got, layer.double()(x.double()).float())
+    assert any(word in str(op) for op, _ in operations.calls for word in ("bmm", "mkldnn")) == bool(x.numel())
 
 
 def narrow_products(function):
