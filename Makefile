@@ -51,6 +51,8 @@ bench-parts: .venv/.test-tools
 	$(BIN)/python benchmarks/video_memory.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/whole_model.py
+	$(BIN)/python benchmarks/parse.py drafts
+	$(BIN)/python benchmarks/parse.py pages
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv

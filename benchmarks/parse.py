@@ -64,9 +64,11 @@ def drafts(device: torch.device, dtype: str) -> None:
             )
             own.append((stopwatch.times[-1] - stopwatch.times[0]) / (TOKENS - 1))
     plain, drafted = map(statistics.median, steps.values())
+    low, ratio, high = statistics.quantiles(a / b for a, b in zip(*steps.values(), strict=True))
     print(
-        f"After {len(rows[0]):,} visual rows: {1 / plain:.1f} tokens/s plain, {1 / drafted:.1f} with drafts "
-        f"({plain / drafted:.2f} times), {outputs[True].draft_stats.acceptance_rate:.0%} accepted; same tokens: "
+        f"After {len(rows[0]):,} visual rows: {1 / plain:.1f} tokens/s plain, {1 / drafted:.1f} with drafts; "
+        f"{ratio:.2f} times in the median pair of runs (quartiles {low:.2f} and {high:.2f}); "
+        f"{outputs[True].draft_stats.acceptance_rate:.0%} accepted; same tokens: "
         f"{torch.equal(*(output.sequences for output in outputs.values()))}"
     )
 
