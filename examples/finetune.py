@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--packed", action="store_true", help="join a batch's rows, without padding")
     parser.add_argument("--max-length", type=int, default=16384, help="a longer row is an error")
     parser.add_argument("--max-num-tiles", type=int, help="for each image; without it, the checkpoint's")
+    parser.add_argument("--for-vllm", action="store_true", help="train on the inputs that vLLM will make")
     parser.add_argument("--save-steps", type=int, default=100, help="steps between checkpoints")
     return parser.parse_args()
 
@@ -155,10 +156,11 @@ def main() -> None:
     set_seed(settings.seed)
     nemotron_h_vl.register()
     name = nemotron_h_vl.demo.CHECKPOINT if args.model == "demo" else args.model
-    processor = AutoProcessor.from_pretrained(name, max_num_tiles=args.max_num_tiles)
+    switch = {"for_vllm": True} if args.for_vllm else {}  # otherwise as the checkpoint has it
+    processor = AutoProcessor.from_pretrained(name, max_num_tiles=args.max_num_tiles, **switch)
     # Weights that are trained need float32, or small steps are rounded away. PEFT keeps adapters in it.
     model = AutoModelForImageTextToText.from_pretrained(
-        name, dtype="bfloat16" if on_gpu and not args.full else "float32"
+        name, dtype="bfloat16" if on_gpu and not args.full else "float32", **switch
     )
     if not args.full:
         adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules=nemotron_h_vl.LORA_TARGETS)

@@ -11,7 +11,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from peft import PeftModel
 from safetensors.torch import load_file
 from support import ROOT, chat_inputs, chat_rows, picture, says
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor
 
 
 @pytest.fixture
@@ -61,6 +61,13 @@ def test_the_share_of_exact_answers_is_that_of_generate(finetune, tmp_path, proc
     inputs = chat_inputs(processor, [says("user", {"type": "image", "image": picture(0, 64, 64)}, "Which?")])
     tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "final").generate(**inputs, max_new_tokens=5)
     assert processor.decode(tokens[0, inputs.input_ids.shape[1] :]) == "A\n<SPECIAL_12>"
+
+
+def test_for_vllm_is_saved_with_the_model_and_the_processor(finetune, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": [says("user", "A?"), says("assistant", "B.")]}] * 2)
+    finetune(data, tmp_path / "run", "--full", "--for-vllm")
+    for auto in (AutoConfig, AutoProcessor):
+        assert auto.from_pretrained(tmp_path / "run" / "final").for_vllm
 
 
 def test_a_bad_line_is_named(finetune, tmp_path):
