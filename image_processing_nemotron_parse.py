@@ -71,6 +71,11 @@ class NemotronParseImageProcessor(BaseImageProcessor):
             value = _height_and_width(name, value)
         super().__setattr__(name, check_limit(name, value) if name in FILE_LIMITS else value)
 
+    @property
+    def _limits(self) -> dict[str, Any]:
+        """Those that were set."""
+        return {name: getattr(self, name) for name in FILE_LIMITS if hasattr(self, name)}
+
     @classmethod
     def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
         if not image_processor_dict.get("navit_packing"):
@@ -86,8 +91,7 @@ class NemotronParseImageProcessor(BaseImageProcessor):
         """`pixel_values` (patches of all pages, 768), and each page's (height, width) with and without its padding, as
         `image_sizes` and `content_sizes`. With `content_hw`, the latter, the one page is already fitted and padded.
         """
-        own = {name: getattr(self, name) for name in FILE_LIMITS if hasattr(self, name)}
-        pictures = [Picture(image, file_limits(own | limits)) for image in each_image(images)]
+        pictures = [Picture(image, file_limits(self._limits | limits)) for image in each_image(images)]
         if not pictures or (content_hw is not None and len(pictures) > 1):
             raise ValueError(f"There are {len(pictures)} pages. Give one or more; with content_hw, exactly one.")
         patches, padded_sizes, content_sizes = [], [], []

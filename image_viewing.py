@@ -4,7 +4,7 @@ import struct
 from contextlib import suppress
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -21,6 +21,7 @@ def as_shown(image: Image.Image) -> Image.Image:
     """A new RGB image, as a viewer would show this one: upright, and on white where it is transparent."""
     _load(image)
     is_16_bit = image.mode.startswith("I;16") or image.format == "PPM"
+    white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     turn = None
     # Damaged EXIF data does not keep a viewer from showing a photograph. Pillow's exif_transpose fails on it.
     with suppress(SyntaxError, TypeError, ValueError, struct.error):
@@ -30,6 +31,7 @@ def as_shown(image: Image.Image) -> Image.Image:
         image.info.pop(key, None)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image, is_16_bit)
+        image = ImageOps.invert(image) if white_is_zero else image  # Pillow does it only up to 8 bits
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

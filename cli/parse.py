@@ -17,7 +17,7 @@ from .main import DEFAULT_PARSE_MODEL
 from .output import USER_ERRORS, report, report_error, report_warning
 from .parse_outputs import SUFFIXES, output_names, write_output
 from .progress import Progress
-from .staging import check_destination, staged
+from .staging import SHORT_NAME, check_destination, staged
 
 
 class Job:
@@ -34,7 +34,7 @@ class Job:
         forms = [*(args.format or ["markdown"]), *(["draw"] if args.draw else [])]
         self.outputs: dict[str, Path] = {form: self.folder / (name + SUFFIXES[form]) for form in forms}
         self.pages: dict[int, Page] = {}
-        self.failed = 0
+        self.failed, self.is_written = 0, False
         for number in self.numbers:
             try:
                 self.file.check(number)
@@ -44,7 +44,7 @@ class Job:
     def resume(self, settings: object, inputs: list[Path]) -> None:
         """Take up the pages of an earlier run, and make sure that the outputs can be written."""
         identity = [self.file.source.digest().hex(), self.file.dpi, settings]
-        self.progress = Progress(self.folder / f".{self.name}.progress", identity)
+        self.progress = Progress(self.folder / f".{self.name[:SHORT_NAME]}.progress", identity)
         for form, path in self.outputs.items():
             if path.exists() and path.is_dir() != (form in ("csv", "draw")):
                 raise FileExistsError(f"{path} is in the way, and is not an output. Move it, or pass another --output.")
@@ -72,11 +72,15 @@ class Job:
         if len(self.pages) < len(self.numbers) or self.failed == len(self.numbers):
             return
         document = Document(source=self.source, pages=tuple(self.pages[number] for number in self.numbers))
-        for form, path in self.outputs.items():
-            with staged(path, self._may_replace(path)) as new:
-                write_output(form, new, document, self.file)
-                self.progress.note_output(new, self.numbers)
-            report(f"Wrote {path}")
+        try:
+            for form, path in self.outputs.items():
+                with staged(path, self._may_replace(path)) as new:
+                    write_output(form, new, document, self.file)
+                    self.progress.note_output(new, self.numbers)
+                report(f"Wrote {path}")
+            self.is_written = True
+        except OSError as error:  # its pages are saved, and the other files go on
+            report_error(f"{self.source}: {error}")
         self.pages.clear()  # a run of many files holds the text of only a few
 
     def _may_replace(self, path: Path) -> bool:
@@ -94,9 +98,9 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
         raise ValueError("--dpi is for PDFs, and images are read at their own size. Leave it out.")
     if readable := [job for job in jobs if job.remaining()]:
         _parse(readable, args)
-    if failures := len(names) - sum(not job.failed for job in jobs):
-        kept = any(job.failed < len(job.numbers) for job in jobs)
-        advice = " The rest is written, and the same command retries only what failed." if kept else ""
+    if failures := len(names) - sum(job.is_written and not job.failed for job in jobs):
+        advice = " The rest is written. The same command retries only what failed; other settings need --overwrite."
+        advice *= any(job.is_written for job in jobs)
         raise ValueError(f"{failures} of {len(names)} files failed, in whole or in part.{advice}")
     for job in jobs:  # not before, or a second run would refuse to replace the outputs of the first
         job.progress.remove()

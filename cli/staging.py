@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+SHORT_NAME = 50  # characters that leave room for a suffix within a name's 255 bytes
+
 
 def check_destination(destination: Path, overwrite: bool, *inputs: Path) -> None:
     if any(source.resolve().is_relative_to(destination.resolve()) for source in inputs):
@@ -22,7 +24,7 @@ def staged(destination: Path, overwrite: bool) -> Iterator[Path]:
     """A path beside the destination, so on the same disk. If the block succeeds, it is renamed into place."""
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{destination.name}.", dir=destination.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f".{destination.name[:SHORT_NAME]}.", dir=destination.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         yield new
         check_destination(destination, overwrite)  # something may have appeared there meanwhile

@@ -13,7 +13,8 @@ STUB = re.compile(rf"^{POINT}{CLASS}\s*\Z", re.MULTILINE)
 PROMPT_AND_END = re.compile(r"\A(?:</?s>|<pad>|<(?:predict|output)_\w+>)+|</s>(?:<pad>)*\Z")
 
 MARKERS = re.compile(r"<tbc>|\\<\|unk\|\\>|\\unknown(?![A-Za-z])")  # "to be continued", and an unreadable character
-BULLET = re.compile(r"^[ \t]*(?:[•◦▪▫●○■□‣∙][ \t]*|[*·\u2013-][ \t]+)", re.MULTILINE)
+# A box may be a checkbox, so it stays in its item's text.
+BULLET = re.compile(r"^([ \t]*)(?:[•◦▪▫●○‣∙][ \t]*|[*·\u2013-][ \t]+|(?=[■□]))", re.MULTILINE)
 SOFT_HYPHEN = re.compile(r"(?<=[^\W\d_])\xad(?=[^\W\d_])")
 CODE_OR_MATH = re.compile(r"[`$]|\\[(\[]")
 LITERAL_KINDS = ("Code", "Formula")
@@ -59,7 +60,7 @@ def _clean(kind: str, body: str) -> str:
         return body.removesuffix("<tbc>").strip("\n")  # the first line's indentation counts
     body = MARKERS.sub("", body).strip()
     if kind == "List-item":
-        body = BULLET.sub("- ", body)
+        body = BULLET.sub(r"\1- ", body)
     return body if kind in LITERAL_KINDS or CODE_OR_MATH.search(body) else SOFT_HYPHEN.sub("", body)
 
 

@@ -12,13 +12,20 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 # Single dollars follow Pandoc's rule, which leaves "$5 or $6" alone. A backtick could pair with one outside.
-MATH = re.compile(r"\\\([^`]+?\\\)|\$\$[^`$]+\$\$|\$(?!\s)(?:[^`$\\]|\\[^`])+(?<!\s)\$(?!\d)")
+# \[1\] is a citation with escaped brackets, so a display needs some sign of math.
+MATH = re.compile(
+    r"\\\([^`]+?\\\)|\$\$[^`$]+\$\$|\$(?!\s)(?:[^`$\\]|\\[^`])+(?<!\s)\$(?!\d)"
+    r"|(?<!\\)\\\[(?=(?:(?!\\\])[^`])*?(?:[=^+]|\\[a-zA-Z,;]))[^`]+?\\\]"
+)
+LETTER = r"0-9A-Za-z\u00c0-\u052f"  # of scripts with spaces between words; in others, emphasis opens anywhere
 OWN_SYNTAX = {
     "math": MATH,
     "script": re.compile(r"<(su[pb])>.*?</\1>"),
     "break": re.compile(r"<br ?/?>|\n"),
-    "text": re.compile(r"(?<=[A-Za-z0-9])\*(?=[A-Za-z0-9])"),  # 2*3*4 is a product, and not 234
+    # 2*3*4 is a product, and not 234. The stars of 4111-****-1111 and ***-**-1234 hide digits.
+    "text": re.compile(rf"(?<=[{LETTER}])\*(?=[{LETTER}])|\*{{4,}}|\*+(?:[-./]\*+)+(?=[-./]\d)"),
 }
+OPERATOR = re.compile(rf"(?<=[{LETTER})\]])\*+(?=[{LETTER}(\[])")  # as in x**2, unless it ends emphasis
 MARKUP_IN_TEXT = re.compile(r"[\\`*~$]|(?<![^\W_])_|_(?![^\W_])|\](?=\()|&(?=#?\w+;)|:(?=//)|(?<=[wW]{3})\.")
 MARKUP_IN_MATH = re.compile(r"<(?! )|\](?=\()|&(?=#?\w+;)|:(?=//)|[wW]{3}(?=\.)")
 # What would open a heading, a quotation, a list, a rule, a table or a link's definition.
@@ -45,13 +52,15 @@ def to_html(text: str) -> str:
 
 def to_plain(text: str) -> str:
     """A superscript gets a ^ and a subscript a _, so that ten squared does not read as 102."""
-
-    def write(token: Token) -> str:
+    written = ""
+    for token in reversed(_tokens(text)):
         if token.type == "script":
-            return ("^" if token.tag == "sup" else "_") + to_plain(token.content)
-        return "\n" if token.type in ("break", "hardbreak") else token.content
-
-    return "".join(map(write, _tokens(text)))
+            script = to_plain(token.content)
+            has_clear_end = re.match(r"[-+\u2212]?\d+\0(?![.,]?\d)|(?:\w+|\W)\0(?!\w)", f"{script}\0{written}")
+            written = ("^" if token.tag == "sup" else "_") + (script if has_clear_end else f"({script})") + written
+        else:
+            written = ("\n" if token.type in ("break", "hardbreak") else token.content) + written
+    return written
 
 
 def to_markdown_line(text: str) -> str:
@@ -74,8 +83,9 @@ def _markdown_lines(text: str) -> list[str]:
         match token.type:
             case "text":
                 return re.sub(r"<(?! )", "&lt;", MARKUP_IN_TEXT.sub(r"\\\g<0>", token.content))
-            case "math":  # few renderers know \( \)
-                return safe_math(token.content if token.content[0] == "$" else f"${token.content[2:-2].strip()}$")
+            case "math":  # few renderers know \( \) and \[ \]
+                dollars = {r"\(": "$", r"\[": "$$"}.get(token.content[:2])
+                return safe_math(dollars + token.content[2:-2].strip() + dollars if dollars else token.content)
             case "code_inline":
                 gap = " " if "`" in token.content else ""
                 return f"{token.markup}{gap}{token.content}{gap}{token.markup}"
@@ -89,8 +99,9 @@ def _markdown_lines(text: str) -> list[str]:
 
 
 def _read_own_syntax(state: StateInline, silent: bool) -> bool:
-    for name, pattern in OWN_SYNTAX.items():
-        if found := pattern.match(state.src, state.pos, state.posMax):
+    for name, pattern in (*OWN_SYNTAX.items(), ("text", OPERATOR)):
+        found = pattern.match(state.src, state.pos, state.posMax)
+        if found and not (pattern is OPERATOR and _is_in_emphasis(state)):
             if not silent:
                 # A script's content is read apart, so that the stars of two footnote marks do not pair up.
                 token = state.push(name, found[1] if name == "script" else "", 0)
@@ -98,6 +109,10 @@ def _read_own_syntax(state: StateInline, silent: bool) -> bool:
             state.pos = found.end()
             return True
     return False
+
+
+def _is_in_emphasis(state: StateInline) -> bool:
+    return sum(-1 if star.close else star.open for star in state.delimiters if star.marker == ord("*")) > 0
 
 
 PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "escape"])

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pypdfium2
-from PIL import Image, ImageSequence
+from PIL import ExifTags, Image, ImageSequence
 
 from ..image_io import TIFF_PREVIEW_OR_MASK, TIFF_SUBFILE_TYPE, Picture, _without_pillows_limit, check_size, identify
 from ..image_viewing import as_shown
@@ -19,6 +19,7 @@ from ..media_limits import Limits, positive_integer, positive_number
 
 DEFAULT_DPI = 150  # A4 and Letter fit the model's canvas without being resampled
 POINTS_PER_INCH = 72
+MOST_STRETCH = 5  # resolutions that differ by more are taken for a mistake
 PDFIUM_LOCK = threading.Lock()  # it is not thread-safe, even across documents
 ENCRYPTED = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
 
@@ -33,6 +34,8 @@ class PageFile:
         self.source, self.limits, self._stamp = source, limits, _stamp(source)
 
     def select(self, pages: Iterable[int] | None) -> list[int]:
+        if not isinstance(pages, Iterable | None):
+            raise TypeError(f"pages takes a list of numbers, such as [{pages}].")
         count, numbers = len(self.sizes), set()
         for page in range(1, count + 1) if pages is None else pages:
             if (number := positive_integer("A page's number", page)) > count:
@@ -104,15 +107,27 @@ class Pdf(PageFile):
 class Tiff(PageFile):
     def __init__(self, source: MediaFile, limits: Limits) -> None:
         super().__init__(source, limits)
-        with self._opened() as tiff:
-            frames = [(each.tag_v2.get(TIFF_SUBFILE_TYPE, 0), each.size) for each in ImageSequence.Iterator(tiff)]  # type: ignore[attr-defined]
+        frames: list[tuple[int, tuple[int, int]]] = []
+        try:
+            with self._opened() as tiff:
+                for frame in ImageSequence.Iterator(tiff):
+                    frames.append((tiff.tag_v2.get(TIFF_SUBFILE_TYPE, 0), _in_square_pixels(frame)))
+        except (OSError, ValueError):
+            if not frames:
+                raise
+            frames.append((0, (0, 0)))
         self._frames = [index for index, (kind, _) in enumerate(frames) if not kind & TIFF_PREVIEW_OR_MASK] or [0]
         self.sizes = [frames[index][1] for index in self._frames]
+
+    def check(self, number: int) -> None:
+        if self.sizes[number - 1] == (0, 0):
+            raise ValueError("The TIFF is damaged or cut short here, so any later pages are missing too.")
+        super().check(number)
 
     def _decode(self, index: int) -> Image.Image:
         with self._opened() as tiff:
             tiff.seek(self._frames[index])
-            return as_shown(tiff)
+            return as_shown(tiff).resize(self.sizes[index])
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -156,6 +171,15 @@ def name_of(source: Any) -> str:
         return str(os.fspath(source))
     url = urlsplit(str(source))
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def _in_square_pixels(frame: Any) -> tuple[int, int]:
+    """A page's size as it prints. A fax has half as many dots to the inch down the page as across it."""
+    (width, height), dpi = frame.size, [float(each) for each in frame.info.get("dpi", (1, 1))]
+    across, down = reversed(dpi) if frame.tag_v2.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else dpi
+    if not 0 < across / MOST_STRETCH <= down <= across * MOST_STRETCH:
+        return width, height
+    return round(width * max(down / across, 1)), round(height * max(across / down, 1))
 
 
 def _stamp(source: Any) -> tuple[int, int] | None:

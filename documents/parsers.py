@@ -4,7 +4,7 @@ import base64
 import io
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any
 
@@ -25,6 +25,7 @@ DECODING |= {"skip_special_tokens": False, "spaces_between_special_tokens": Fals
 
 class Parser:
     _concurrency = 1
+    _limits: Mapping[str, Any] = {}
 
     def parse(
         self, source: Any, *, pages: Iterable[int] | None = None, dpi: float | None = None, **limits: Any
@@ -39,7 +40,7 @@ class Parser:
         self, source: Any, *, pages: Iterable[int] | None = None, dpi: float | None = None, **limits: Any
     ) -> Iterator[Page]:
         """Each page as soon as it is done, which on a server may be out of order."""
-        file = open_pages(source, file_limits(limits), dpi)
+        file = open_pages(source, file_limits({**self._limits, **limits}), dpi)
         if dpi is not None and file.dpi is None:
             raise ValueError(f"dpi={dpi} is for PDFs, and an image is read at its own size. Leave it out.")
         return (page for _, page in parse_pages(self, [(file, number) for number in file.select(pages)]))
@@ -50,7 +51,7 @@ class Parser:
 
 
 class ModelParser(Parser):
-    """Options that are left out follow the model's `generation_config` and `generate`."""
+    """Options that are left out follow the model's `generation_config` and `generate`, and limits the processor's."""
 
     def __init__(
         self,
@@ -62,6 +63,9 @@ class ModelParser(Parser):
         break_loops: bool = False,
     ) -> None:
         self._model, self._processor, self._drafted, self._accepted = model, processor, 0, 0
+        self._limits = processor.image_processor._limits
+        if use_mtp and not model.config.num_extra_heads:
+            raise ValueError("This checkpoint has no draft head. Leave out use_mtp, or --mtp.")
         self._options: dict[str, Any] = {"break_loops": check_switch("break_loops", break_loops)}
         if use_mtp is not None:
             self._options["use_mtp"] = check_switch("use_mtp", use_mtp)
@@ -74,7 +78,9 @@ class ModelParser(Parser):
         return self._accepted / self._drafted if self._drafted else None
 
     def _transcribe(self, image: Image.Image) -> tuple[str, bool]:
-        inputs = self._processor(images=[image], text=DEFAULT_PROMPT, return_tensors="pt").to(self._model.device)
+        pixels = image.width * image.height  # the page has passed the limit that counts
+        inputs = self._processor([image], DEFAULT_PROMPT, return_tensors="pt", max_image_pixels=pixels)
+        inputs = inputs.to(self._model.device)
         # The checkpoint forces an end token at the limit, which would hide that the page was cut off.
         output = self._model.generate(**inputs, **self._options, forced_eos_token_id=None, return_dict_in_generate=True)
         if stats := getattr(output, "draft_stats", None):

@@ -13,8 +13,9 @@ from .tables import Table
 HEADING_LEVELS = {"Title": 1, "Section-header": 2}
 NOTES = {"unparsed": "This output could not be parsed:", "cut_off": "This output is unfinished:"}
 FENCED = re.compile(r"```([\w+#-]*)\n((?:(?!```).)*?)\n?```", re.DOTALL)
-DISPLAY_MATH = re.compile(r"\$\$([^$]+)\$\$|\\\[((?:(?!\\\]).)+)\\\]", re.DOTALL)
-LIST_MARK = re.compile(r"^(- |[0-9]{1,9}[.)] )", re.MULTILINE)
+DISPLAY_MATH = re.compile(r"\$\$((?:(?!\$\$).)+)\$\$|\\\[((?:(?!\\\]).)+)\\\]", re.DOTALL)
+WORDS_IN_MATH = re.compile(r"\\(?:text[a-z]*|mbox)\{(?:[^{}]|\{[^{}]*\})*\}")  # which may hold math again
+LIST_MARK = re.compile(r"^[ \t]*(- |[0-9]{1,9}[.)] )", re.MULTILINE)
 STYLE = """body { font-family: sans-serif; line-height: 1.4; max-width: 60em; margin: 2em auto; padding: 0 1em }
 section + section { border-top: 1px solid #bbb; margin-top: 2em }
 table { border-collapse: collapse; margin: 1em 0 }
@@ -115,7 +116,8 @@ def _formula(block: Block) -> str | None:
         return None
     if display := DISPLAY_MATH.fullmatch(block.text):
         return (display[1] or display[2]).strip()
-    return None if inline.MATH.search(block.text) else block.text
+    outside_words = WORDS_IN_MATH.sub("", block.text)
+    return None if inline.MATH.search(outside_words) or DISPLAY_MATH.search(outside_words) else block.text
 
 
 def _heading(block: Block) -> tuple[int, str] | None:

@@ -20,9 +20,16 @@ MAX_COLUMNS = 1000  # HTML's limit for a span, and a garbled number must not fil
 
 # Each command's arguments, as [ for an optional one and { for a required one.
 RULES = {"hline": "", "toprule": "", "midrule": "", "bottomrule": "", "cline": "{"}
+RULES |= {"cmidrule": "[{", "addlinespace": ""}
 WRAPPERS = {"multicolumn": "{{{", "multirow": "[{[{[{", "thead": "[{", "makecell": "[{", "shortstack": "[{"}
 WRAPPERS |= {"mbox": "{", "text": "{", "textbf": "{", "textit": "{", "emph": "{"}
 EMPHASIS = {"textbf": "**", "textit": "*", "emph": "*"}
+SPACES = {",": " ", ";": " ", ":": " ", " ": " ", "!": ""}
+# The gap after a row, and the trim of a rule. The parser would take any [1] that opens a row for the first.
+GAP_OR_TRIM = re.compile(
+    r"(?:(?<=\\\\)|(?<=\\addlinespace))\[-?[\d.]+ ?(?:pt|e[mx]|[mc]m|in)\]|(?<=\\cmidrule)\([lr]+\)"
+)
+BARE_WIDTH = re.compile(r"(\\multirow\{\d+\})\*")
 # What an argument that is thrown away may hold: alignments, widths and counts.
 LAYOUT = re.compile(r"(?:[lcrtbpmXS|@*!=\s\d.{}\[\]-]|e[mx]|in|\\[a-z]*width)*")
 SYMBOLS = latex2text.get_default_latex_context_db()
@@ -58,7 +65,7 @@ def _pipe_rows(source: str) -> list[list[Cell]]:
 
 class _Tabular:
     def __init__(self, source: str) -> None:
-        self.source = source
+        self.source, self.marks = BARE_WIDTH.sub(r"\1{*}", GAP_OR_TRIM.sub("", source)), EMPHASIS
 
     def rows(self) -> list[list[Cell]]:
         # Hidden from the parser, at the same length: math within a cell, and what would open a comment or math.
@@ -87,8 +94,14 @@ class _Tabular:
         return rows if len(rows[-1]) > 1 or self._markdown(rows[-1][0]) else rows[:-1]
 
     def _cell(self, nodes: list[Any]) -> Cell:
+        """Markdown cannot write all emphasis: `**a:**5` would show its stars. Such a cell goes without."""
         found: dict[str, Any] = {}
-        return _cell(self._markdown(nodes, found), **found)
+        cells = []
+        for marks in ({}, EMPHASIS):
+            self.marks = marks
+            cells.append(_cell(self._markdown(nodes, found), **found))
+        plain, marked = cells
+        return marked if marked.text == plain.text else plain
 
     def _markdown(self, nodes: list[Any], found: dict[str, Any] | None = None) -> str:
         """`found` gains the spans, and whether the cell is a header."""
@@ -102,6 +115,8 @@ class _Tabular:
         name = _command(node)
         if name == "\\":
             return "<br>"
+        if name in SPACES:
+            return SPACES[name]
         if name in WRAPPERS:
             *layout, content = node.nodeargd.argnlist
             self._check_layout(layout)
@@ -116,8 +131,9 @@ class _Tabular:
                 found[name.removeprefix("multi") + "_span"] = int(self._source(count)[1:-1])
             elif name == "thead":
                 found["is_header"] = True
-            text, mark = self._markdown(content.nodelist, found), EMPHASIS.get(name, "")
-            return text and mark + text + mark
+            text, mark = self._markdown(content.nodelist, found), self.marks.get(name, "")
+            source = self._source(content)
+            return " " * source[1].isspace() + (text and mark + text + mark) + " " * source[-2].isspace()
         if getattr(node, "environmentname", None) == "tabular":  # the usual way to break a cell's lines
             return "<br>".join(" ".join(map(self._markdown, row)) for row in self._split(node))
         if isinstance(node, latexwalker.LatexGroupNode) and not node.nodelist:  # it ends a command's name

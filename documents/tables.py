@@ -10,7 +10,8 @@ from . import inline
 
 # Some spreadsheets take the full-width signs too.
 FORMULA_START = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-NUMBER_OR_DASH = re.compile(r"[-+] ?[$€£¥]?[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)? ?[%$€£¥]?|-+|\+")
+DIGITS = r"(?:\d+(?:[.,' ]\d{3}|,\d\d)*(?:[.,]\d*)?|[.,]\d+)"
+NUMBER_OR_DASH = re.compile(rf"[-+] ?[$€£¥]?{DIGITS}(?:[eE][-+]?\d+)? ?[%$€£¥]?|-+|\+")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -108,6 +108,7 @@ def test_boxes_are_sorted_scaled_and_kept_on_the_page():
             block("co\xadop 1\xad2") + block("`co\xadop`") + block("a\xadb", "Code"),
             ["coop 1\xad2", "`co\xadop`", "a\xadb"],
         ),
+        (block("□ no\n■ yes\n  • why", "List-item"), ["- □ no\n- ■ yes\n  - why"]),
         (block("\n  a\n    b\n", "Code"), ["  a\n    b"]),
     ],
 )
@@ -132,6 +133,12 @@ def test_clean_up(output, texts):
         ("http://a.example www.b.example", "Text", r"http\://a.example www\.b.example", "http://a.example"),
         ("$$a \\\\\nb$$", "Formula", r"$$a \\ b$$", "\\[a \\\\\nb\\]"),
         (r"\frac{a}{b}", "Formula", r"$$\frac{a}{b}$$", r"\[\frac{a}{b}\]"),
+        (r"$$a \text{ if $x$}\\ \{c\}$$", "Formula", r"$$a \text{ if $x$}\\ \{c\}$$", r"\[a \text{ if $x$}\\ \{c\}\]"),
+        (r"a \text{ if $x_{1}$}\\ b", "Formula", r"$$a \text{ if $x_{1}$}\\ b$$", r"\[a \text{ if $x_{1}$}\\ b\]"),
+        (r"\[E=mc^2\] (1)", "Formula", "$$E=mc^2$$ (1)", r'<span class="math">\[E=mc^2\]</span> (1)'),
+        (r"\[1\] has \[b\,c\]", "Text", r"[1] has $$b\,c$$", r'[1] has <span class="math">\[b\,c\]</span>'),
+        ("**A**bc 是**的**", "Text", "**A**bc 是**的**", "<strong>A</strong>bc 是<strong>的</strong>"),
+        ("• a\n  • b", "List-item", "- a\n\n- b", '">b</li>'),
         ("```py\nif a<b: *c*\n```", "Code", "```py\nif a<b: *c*\n```", "<pre><code>if a&lt;b: *c*</code></pre>"),
         ("• a\n7) b", "List-item", "- a\n\n7) b", '">7) b</li>\n</ul>'),
         ("", "Picture", "", '<div data-kind="Picture" data-box="100 400 300 800"></div>'),
@@ -149,6 +156,10 @@ def test_a_class_decides_the_form(body, kind, markdown, html):
         (tabular(r"\hline a \& b & 10\% \$ \_ & \mbox{}", r"\cline{1-2} c"), [["a & b", "10% $ _", ""], ["c", "", ""]]),
         (tabular("10% & $5 & 6$", "[1] & x & y"), [["10%", "$5", "6$"], ["[1]", "x", "y"]]),
         (tabular(r"**a** & \textbf{b} & 10<sup>2</sup>"), [["a", "b", "10^2"]]),
+        (tabular(r"10<sup>2</sup>3 & x<sup>a+b</sup> & H<sub>2</sub>O"), [["10^(2)3", "x^(a+b)", "H_2O"]]),
+        (tabular(r"5\,000 & 1\;0\!0 & 5\,\%"), [["5 000", "1 00", "5 %"]]),
+        (tabular(r"\textbf{Total:}5 & 2\textit{n} & \textbf{a }b"), [["Total:5", "2n", "a b"]]),
+        (tabular(r"\multirow{2}*{a} & b \\[2pt] \cmidrule(lr){1-2} & c"), [["a", "b"], ["", "c"]]),
         (tabular(r"\thead{a \\ b} & c<br>d & " + tabular("e", "f", columns="@{}c@{}")), [["a\nb", "c\nd", "e\nf"]]),
         (
             tabular(r"$\frac{\alpha}{b}$ & \odd{a b} & 1 \pm 2\textbackslash{}n"),
@@ -163,6 +174,14 @@ def test_cells(source, rows):
     (found,) = blocks(block(source, "Table"))
     assert (csv_rows(found.table), found.problem) == (rows, None)
     assert Shown(VIEWER.render(found.table.to_markdown())).tags.count("tr") == len(rows)
+
+
+@pytest.mark.parametrize(
+    "text", ["2**3**4", "4111-****-****-1111", "***-**-1234", "(a+b)*(c+d)*(e+f)", "x**2 + y**2", "δ*λ*ω"]
+)
+def test_stars_that_are_no_emphasis_stay(text):
+    assert [view.text.strip() for view in views(read(block(f"**a** {text}")))] == [f"a {text}"] * 2
+    assert csv_rows(blocks(block(tabular(rf"\textbf{{{text}}}"), "Table"))[0].table) == [[text]]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -217,8 +236,8 @@ def test_a_table_that_cannot_be_read_is_kept_and_flagged(source):
 
 
 def test_no_formula_in_a_csv_cell_while_numbers_stay():
-    numbers = ["-5", "-60.000", "+1,5", "-.5", "-1e-5", "-3%", "-$4.50", "-", "a=b"]
-    formulas = ["=1+1", "+A1", "-1+A1", "@SUM(A1)", "-A1", "\uff1d1"]
+    numbers = ["-5", "-60.000", "+1,5", "-.5", "-1e-5", "-3%", "-$4.50", "-", "a=b", "-1 000,5", "-1,23,456.7"]
+    formulas = ["=1+1", "+A1", "-1+A1", "@SUM(A1)", "-A1", "\uff1d1", "+49 30 1234", "-1,2,3"]
     disguised = ["**=1+1**", "`=1+1`", r"\=1+1", "<br>=1+1"]
     table = blocks(block(tabular(*numbers, *formulas, *disguised), "Table"))[0].table
     wanted = [*numbers, *("'" + text for text in formulas), *["'=1+1"] * 3, "'\n=1+1"]
@@ -228,6 +247,7 @@ def test_no_formula_in_a_csv_cell_while_numbers_stay():
 LIVE = ["<script>a</script>", "<img src=x onerror=a>", "[a](b)", "![a](b)", "<http://a.example>", "<1@a.example>"]
 LIVE += ["<sup onclick=a>", "<!-- a -->", "[a]: b", "[a]", "</pre>", "&lt;", '">']
 MARKUP = [*"`*_$|\\&[](){}<>#-=~%: ", "\n", "\n\n", "    ", "```", "~~~", "$$", "**", r"\(", r"\)", "\\\\", "1. ", "- "]
+MARKUP += [r"\[", r"\]", r"\,", r"\textbf{"]
 MARKUP += ["<br>", "<sup>", "</sup>", "\r", "|---|", r"\mbox{", r"\multirow{2}{*}", r"\multicolumn{2}{c}", r"\hline "]
 
 

@@ -120,6 +120,23 @@ def test_images_are_upright_and_a_tiff_has_pages(parse, vllm):
         assert ServerParser(vllm.url).parse(source).pages == pages[:1]
 
 
+def test_a_fax_has_its_printed_shape_and_a_cut_tiff_keeps_its_first_pages(parse):
+    first, *more = (Image.new("L", (100, 50), level) for level in (1, 2, 3))
+    first.save("fax.tif", save_all=True, append_images=more, dpi=(204, 98), compression="tiff_lzw")
+    Path("fax.tif").write_bytes(Path("fax.tif").read_bytes()[: Path("fax.tif").stat().st_size // 2 - 40])
+    assert parse("fax.tif", "--format=json") == (1, [1])
+    whole, cut = saved("fax.json").pages
+    assert (whole.width, whole.height, "cut short" in cut.error) == (100, 104, True)
+
+
+def test_a_long_name_is_written_and_a_failed_write_spares_the_other_files(parse, vllm):
+    name = "文" * 83
+    grey_pdf(Path(f"{name}.pdf"), 40)
+    vllm.on_page = lambda level: Path("a.md").touch()
+    assert parse("a.pdf", f"{name}.pdf", "--concurrency=1") == (1, [10, 20, 30, 40])
+    assert (Path(f"{name}.md").read_text(), "a.md exists" in parse.errors) == (greys(40), True)
+
+
 def test_a_url_is_named_after_its_path(parse, server):
     assert parse(f"{server.url}/a.pdf?key=secret", "--format=json", "--draw") == (0, [10, 20, 30])
     assert (saved("a.json").source, len(server.requests)) == (f"{server.url}/a.pdf", 1)
@@ -304,6 +321,7 @@ def test_the_api_refuses_what_it_would_ignore(vllm):
     for options, message in (
         ({"dpi": 72}, "for PDFs"),
         ({"pages": [0]}, "1 or more"),
+        ({"pages": 1}, "a list"),
         ({"max_frames": 1}, "not an option"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):

@@ -127,6 +127,11 @@ def test_transparency_is_white_however_it_is_stored(pixels):
         assert torch.equal(pixels(file), pixels(255 - alpha))
 
 
+def test_a_deep_tiff_in_which_zero_is_white():
+    Image.new("I;16", (2, 2), 10 * 257).save(file := io.BytesIO(), "TIFF", tiffinfo={262: 0})
+    assert as_shown(Image.open(file)).getpixel((0, 0)) == (245, 245, 245)
+
+
 def test_deep_greyscale_is_scaled(pixels):
     ramp = np.arange(256, dtype=np.uint8).reshape(16, 16)
     deep = ramp * np.uint16(257)
