@@ -153,6 +153,7 @@ class NemotronParseConfig(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
+        saved["vocab_size"] = self.decoder.vocab_size  # which may have been resized
         for part in self.sub_configs:  # after `model.to(dtype)`, saving updates only the outer one
             saved[part]["dtype"] = saved["dtype"] or saved[part]["dtype"]
         return saved

@@ -22,7 +22,7 @@ from .parse_drafts import Drafter
 from .parse_encoder import ParseEncoder, Projection
 from .parse_generation import ParseGenerationMixin
 
-# The published generation_config.json, for a model that was not loaded from files.
+# The published generation_config.json, for a model that has none.
 DECODING = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced_eos_token_id": 2}
 
 
@@ -43,6 +43,13 @@ class RadioMBartPrefixForCausalLM(StrictPreTrainedModel, ParseGenerationMixin):
         self.lm_head = nn.Linear(config.decoder.d_model, config.decoder.vocab_size, bias=False)
         self.generation_config.update(**DECODING)
         self.post_init()  # type: ignore[no-untyped-call]
+
+    def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
+        """Without a generation_config.json, transformers would end each page after 20 tokens."""
+        super().adjust_generation_fn(*args, **kwargs)  # type: ignore[misc]
+        settings = self.generation_config
+        if settings._from_model_config and not (settings.max_new_tokens or settings.max_length):
+            settings.update(**DECODING, defaults_only=True)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | Projection):
@@ -108,8 +115,8 @@ class RadioMBartPrefixForCausalLM(StrictPreTrainedModel, ParseGenerationMixin):
             raise ValueError("Parse does not return attention weights. Leave out output_attentions.")
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass input_ids or inputs_embeds: give the processor a prompt as text=.")
-        if mtp_loss_weight and (labels is None or not config.num_extra_heads):
-            raise ValueError("mtp_loss_weight needs labels, and a checkpoint that has the draft head.")
+        if mtp_loss_weight and (mtp_loss_weight < 0 or labels is None or not config.num_extra_heads):
+            raise ValueError("mtp_loss_weight needs a value above 0, labels, and a checkpoint that has the draft head.")
         every_layer = bool(config.output_hidden_states if output_hidden_states is None else output_hidden_states)
         cache = self._choose_cache(given_cache(past_key_values, cache, "ParseCache"), use_cache)
         embeds = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds

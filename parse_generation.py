@@ -1,5 +1,6 @@
 """Fit transformers' `generate` to Parse: the page ahead of the prompt, the context's end, and the draft head."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -51,10 +52,20 @@ class ParseGenerationMixin(GenerationMixin):
         the result has `draft_stats`. `break_loops` ends a block in which a few tokens keep repeating.
         """
         ids: Any = options.pop("inputs", None) if input_ids is None else input_ids
-        if ids is None or options.get("inputs_embeds") is not None:
-            raise ValueError("generate needs input_ids. Give the processor text=processor.default_prompt.")
+        if not isinstance(ids, Tensor) or not ids.numel() or options.get("inputs_embeds") is not None:
+            raise ValueError(
+                "generate needs input_ids. Give the processor text=processor.default_prompt and return_tensors='pt'."
+            )
         if any(options.pop(name, None) is not None for name in ("past_key_values", "cache")):
             raise ValueError("Parse's generate starts from the page. To continue a cache, call forward.")
+        choices = (use_mtp, getattr(generation_config, "use_mtp", None), self.generation_config.use_mtp)
+        use_mtp = next((choice for choice in choices if choice is not None), None)
+        # transformers would take the option for its own loop, which needs heads of another kind.
+        if generation_config is None:
+            options["use_mtp"] = False
+        else:
+            generation_config = copy.copy(generation_config)
+            generation_config.use_mtp = False
         if use_mtp is None:
             table = self.lm_head.weight
             drafter = Drafter(is_required=False) if (table.device.type, table.dtype) in DRAFTS_BY_DEFAULT else None
@@ -65,7 +76,7 @@ class ParseGenerationMixin(GenerationMixin):
             options["logits_processor"] = LogitsProcessorList([*(options.get("logits_processor") or ()), breaker])
 
         if options.get("attention_mask") is None:
-            options["attention_mask"] = ids.ne(self.config.pad_token_id).long()
+            options["attention_mask"] = torch.as_tensor(ids != self.config.pad_token_id).long()
         live = options["attention_mask"].bool()
         page = [options.pop(name, None) for name in ("pixel_values", "image_sizes", "content_sizes")]
         rows, live_rows = self._embed_pages(live, *page)  # once, so that beams share the tower's work
@@ -102,6 +113,7 @@ class ParseGenerationMixin(GenerationMixin):
         unsupported = {
             "an assistant or prompt lookup, only use_mtp": generation_mode == GenerationMode.ASSISTED_GENERATION,
             f"cache_implementation={kind!r}": kind not in (None, "dynamic"),
+            "guidance_scale": settings.guidance_scale not in (None, 1),
             "compile_config": settings.compile_config is not None,
             "prefill_chunk_size": settings.prefill_chunk_size is not None,
         }

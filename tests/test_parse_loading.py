@@ -47,6 +47,19 @@ def test_a_published_checkpoint_after_register_and_its_copy_without_the_package(
     use(use(published, "registered"), "remote")
 
 
+def test_a_folder_without_decoding_settings_gets_the_published_ones(published, tmp_path):
+    shutil.copytree(published, tmp_path / "copy", ignore=shutil.ignore_patterns("generation_config.json"))
+    settings = AutoModel.from_pretrained(tmp_path / "copy").generation_config
+    assert (settings.max_new_tokens, settings.repetition_penalty) == (9000, 1.1)
+
+
+def test_a_resized_vocabulary_is_saved_in_both_places(tmp_path):
+    (model := parse_checkpoints.make_model()).resize_token_embeddings(3000, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert (saved["vocab_size"], saved["decoder"]["vocab_size"]) == (3000, 3000)
+
+
 def test_an_export_as_a_repo_id(use, published, tmp_path):
     exported = tmp_path / "exported"
     assert main(["export", str(published), str(exported)]) == 0

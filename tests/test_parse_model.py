@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from parse_checkpoints import IDS
 from support import DEVICES, assert_close, count_calls, picture, scattered_mask
-from transformers import BitsAndBytesConfig, DynamicCache, LogitsProcessorList
+from transformers import BitsAndBytesConfig, DynamicCache, GenerationConfig, LogitsProcessorList
 
 from nemotron_h_vl import RadioMBartPrefixForCausalLM
 from nemotron_h_vl.compat import CACHE_NAME
+from nemotron_h_vl.documents import ModelParser
 from nemotron_h_vl.parse_loops import LoopBreaker
 from nemotron_h_vl.processing_nemotron_parse import DEFAULT_PROMPT
 
@@ -112,6 +113,25 @@ def test_a_checkpoint_without_the_head(prepare):
     assert model.generate(**prepare(), max_new_tokens=3, return_dict_in_generate=True).draft_stats is None
     with pytest.raises(ValueError, match="has the draft head"):
         model.generate(**prepare(), use_mtp=True)
+    with pytest.raises(ValueError, match="no draft head"):
+        ModelParser(model, parse_checkpoints.make_processor(), use_mtp=True)
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_use_mtp_may_come_from_a_generation_config(model, prepare, wanted):
+    model.double() if wanted else model.float()  # in which the default is the other way
+    settings = GenerationConfig(use_mtp=wanted, return_dict_in_generate=True, max_new_tokens=4)
+    given = model.generate(**prepare(), generation_config=settings)
+    model.generation_config = settings
+    assert [each.draft_stats is not None for each in (given, model.generate(**prepare()))] == [wanted] * 2
+
+
+def test_a_parser_has_its_processors_limits_unless_a_call_gives_others(model):
+    (processor := parse_checkpoints.make_processor()).image_processor.max_image_pixels = 100
+    parser = ModelParser(model, processor)
+    with pytest.raises(ValueError, match="the limit is 100"):
+        parser.parse(PAGES[0])
+    assert next(parser.iter_pages(PAGES[0], max_image_pixels=10**6)).error is None
 
 
 def test_each_page_stops_at_the_end_of_its_own_context(model, prepare):
@@ -139,6 +159,7 @@ def test_a_page_that_fills_the_context_is_refused_by_generate(model, prepare):
         ({"content_sizes": torch.tensor([[150, 70]])}, "are not the patches"),
         ({"image_sizes": torch.tensor([[80, 192]] * 2)}, "1 prompt.* and 2 page"),
         ({"output_attentions": True}, "attention weights"),
+        ({"mtp_loss_weight": -1}, "above 0"),
         ({"past_key_values": DynamicCache()}, "cache"),
     ],
 )
@@ -149,7 +170,14 @@ def test_wrong_inputs_are_named(model, prepare, change, message):
 
 
 @pytest.mark.parametrize(
-    "option", [{"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 2}], ids=str
+    "option",
+    [
+        {"cache_implementation": "static"},
+        {"prompt_lookup_num_tokens": 3},
+        {"prefill_chunk_size": 2},
+        {"guidance_scale": 2},
+    ],
+    ids=str,
 )
 def test_unsupported_decoding_is_refused(model, prepare, option):
     with pytest.raises(ValueError, match="Parse does not support"):
