@@ -84,5 +84,6 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     """oneDNN is faster than MKL, which is behind `F.linear`, on few rows, and on AMD's CPUs."""
     if not torch.backends.mkldnn.is_available():
         return F.linear(x, weight, bias)
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product

@@ -1,5 +1,6 @@
 """Fit prompt lookup and assistant models to a recurrent state, which has to go back after a rejected draft."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -50,19 +51,20 @@ def assistant_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return shared | own
 
 
-def stop_drafts_at_strings(drafter: Any, stop_strings: Any, tokenizer: Any) -> Any:
-    """transformers looks for a stop string only at the end of an accepted draft. So drafts end just ahead of one."""
-    if not stop_strings:
-        return drafter
-    if hasattr(drafter, "generation_config"):  # an assistant's, which gets no tokenizer
+def shorten_drafts(drafter: Any, media_ids: Collection[int], stop_strings: Any, tokenizer: Any) -> Any:
+    """A draft ends ahead of a media token, for which there are no pixels.
+
+    It also ends ahead of a stop string, for which transformers looks only at the end of an accepted draft.
+    """
+    if stop_strings and hasattr(drafter, "generation_config"):  # an assistant's, which gets no tokenizer
         drafter.generation_config.stop_strings = None
-    stops, get_candidates = StopStringCriteria(tokenizer, stop_strings), drafter.get_candidates
+    stops, get_candidates = stop_strings and StopStringCriteria(tokenizer, stop_strings), drafter.get_candidates
 
     def get_shortened(input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         ids, logits = get_candidates(input_ids, **kwargs)
         known = input_ids.shape[1]
-        for end in range(known, ids.shape[1]):
-            if torch.any(stops(ids[:, : end + 1], None)):
+        for end, token in enumerate(ids[0, known:].tolist(), known):
+            if token in media_ids or (stops and torch.any(stops(ids[:, : end + 1], None))):
                 return ids[:, :end], None if logits is None or end == known else logits[:, : end - known]
         return ids, logits
 

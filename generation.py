@@ -9,7 +9,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, St
 from transformers.generation.configuration_utils import GenerationMode
 
 from .compat import CACHE_NAME
-from .drafts import assistant_arguments, begin_journal, check_draft_options, stop_drafts_at_strings
+from .drafts import assistant_arguments, begin_journal, check_draft_options, shorten_drafts
 from .hybrid_cache import Bookmark, NemotronHCache, given_hybrid_cache
 from .padding import narrow_mask
 from .static_steps import static_steps_if_asked
@@ -134,7 +134,8 @@ class HybridGenerationMixin(GenerationMixin):
 
     def _get_candidate_generator(self, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:  # type: ignore[override]
         drafter = super()._get_candidate_generator(model_kwargs=assistant_arguments(model_kwargs), **kwargs)  # type: ignore[misc]
-        return stop_drafts_at_strings(drafter, kwargs["generation_config"].stop_strings, kwargs["target_tokenizer"])
+        media_ids = [getattr(self, f"{kind}_context_token_id", -1) for kind in ("img", "video")]
+        return shorten_drafts(drafter, media_ids, kwargs["generation_config"].stop_strings, kwargs["target_tokenizer"])
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         """`forward` as a whole does not compile. `StaticSteps` takes the `compile_config`."""

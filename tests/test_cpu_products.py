@@ -35,6 +35,8 @@ def test_the_exact_product_is_rounded_once(monkeypatch, dtype, shape, outputs, h
 def test_a_wide_float32_layer_gives_the_same_in_every_form(rows, outputs, has_bias):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(512, outputs, has_bias), torch.randn(*rows, 1024)[..., ::2]
+    if has_bias:
+        layer.bias.data = torch.randn(2 * outputs)[::2]
     with Operations() as operations, cpu_products.fast_products(x):
         got = layer(x)
     torch.testing.assert_close(got, layer.double()(x.double()).float())

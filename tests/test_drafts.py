@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import DEVICES, assert_close, clip, count_calls, picture, text_ids
+from support import DEVICES, assert_close, chat_inputs, clip, count_calls, picture, says, text_ids
 
-from nemotron_h_vl import NemotronHCache
+from nemotron_h_vl import NemotronHCache, demo
 from nemotron_h_vl.compat import CACHE_NAME
 
 NEW = 40
@@ -78,6 +78,13 @@ def test_drafts_give_the_tokens_logits_and_cache_of_greedy(model, processor, kin
     # A masked position repeats the cache's last output.
     more, mask = text_ids(1, 2).to(device), F.pad(torch.zeros_like(got.sequences), (0, 1), value=1)
     assert_close(*(model(more, mask, cache=each[CACHE_NAME]).logits for each in (got, want)))
+
+
+def test_lookup_does_not_copy_the_tokens_of_an_image():
+    model = transformers.AutoModel.from_pretrained(demo.CHECKPOINT)
+    question = says("user", {"type": "image", "image": demo.SCENE}, "What is in the picture?")
+    inputs = chat_inputs(transformers.AutoProcessor.from_pretrained(demo.CHECKPOINT), [question])
+    assert torch.equal(*(model.generate(**inputs, max_new_tokens=20, prompt_lookup_num_tokens=n) for n in (None, 10)))
 
 
 def test_an_assistant_of_this_class_sees_the_images_and_keeps_its_cache_right(model, processor):
