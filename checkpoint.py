@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from transformers import PreTrainedModel
 
+CAUSAL_NAME = "NemotronHForCausalLM"
+
 
 class StrictPreTrainedModel(PreTrainedModel):
     """transformers would fill a missing tensor with random values and drop an extra one, with only a log message."""
@@ -32,6 +34,13 @@ class StrictPreTrainedModel(PreTrainedModel):
                 "quantised in a format that is not supported, or its config.json may describe another model."
             )
         return (model, info) if output_loading_info else model
+
+    def _get_name(self) -> str:
+        """To smooth labels, Trainer computes the loss itself, and shifts them only if it knows this name as causal."""
+        return CAUSAL_NAME if self.loss_type == "ForCausalLM" else type(self).__name__
+
+    def __repr__(self) -> str:
+        return type(self).__name__ + super().__repr__().removeprefix(self._get_name())
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         states = (getattr(parameter, "quant_state", None) for parameter in self.parameters())

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .evs import check_pruning_rate
 from .image_io import each_image
 from .loss import IGNORED_LABEL
-from .messages import copy_message
+from .messages import SOURCE_KEYS, copy_message
 from .processor_options import MEDIA_KEYS, MEDIA_OPTIONS, refuse_unknown
 
 # Every projection of the language layers. Nothing in the tower, the projector or the head has one of these names.
@@ -30,14 +30,14 @@ class ChatCollator:
         *,
         max_length: int | None = None,
         packed: bool = False,
-        video_pruning_rate: float | None = None,
+        video_pruning_rate: float = 0.0,
         **options: Any,
     ) -> None:
         refuse_unknown(options, MEDIA_OPTIONS - {"video_metadata"})
         if "for_training" not in str(processor.chat_template):
             raise ValueError("The processor's chat template has no for_training variable. Use this project's template.")
         self.processor, self.max_length, self.packed, self.options = processor, max_length, packed, options
-        self.video_pruning_rate = None if video_pruning_rate is None else check_pruning_rate(video_pruning_rate)
+        self.video_pruning_rate = check_pruning_rate(video_pruning_rate)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         encoded = []
@@ -60,7 +60,7 @@ class ChatCollator:
         for key in MEDIA_KEYS:
             if parts := [each[key] for each in encoded if key in each]:
                 batch[key] = torch.cat(parts)
-        if self.video_pruning_rate is not None:
+        if "pixel_values_videos" in batch:  # or evaluation would prune as generation does, and training not
             batch["video_pruning_rate"] = self.video_pruning_rate
         return batch
 
@@ -71,6 +71,12 @@ class ChatCollator:
         answers = [message for message in messages if message["role"] == "assistant"]
         if not answers or not all(map(_says_something, answers)):
             raise ValueError("it has no answer, or an empty one. The model learns from the assistant's messages.")
+        calls = [call.get("function") or call for answer in answers for call in answer.get("tool_calls") or ()]
+        if _holds_null([tools or (), *(call.get("arguments") or () for call in calls)]):
+            raise ValueError(
+                "its tools or a call's arguments hold a null, as a Dataset adds for the keys of other rows. Give each "
+                "as a JSON string."
+            )
         encoded = self.processor.apply_chat_template(
             messages,
             tools=json.loads(tools) if isinstance(tools, str) else tools,
@@ -103,6 +109,11 @@ def _says_something(answer: Mapping[str, Any]) -> bool:
     return bool(answer.get("tool_calls") or "".join(_texts(answer)).rpartition("</think>")[2].strip())
 
 
+def _holds_null(value: Any) -> bool:
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    return value is None or any(map(_holds_null, inner))
+
+
 def _with_media(row: Mapping[str, Any]) -> list[dict[str, Any]]:
     """As in TRL, columns of media fill the parts that have no source, or else open the first user message."""
     messages = [copy_message(message) for message in row["messages"]]
@@ -116,7 +127,7 @@ def _with_media(row: Mapping[str, Any]) -> list[dict[str, Any]]:
         ("image", list(each_image([row.get("image"), row.get("images")]))),
     ):
         empty = [
-            part for part in parts if {key: value for key, value in part.items() if value is not None} == {"type": kind}
+            part for part in parts if part.get("type") == kind and all(part.get(key) is None for key in SOURCE_KEYS)
         ]
         if given and not empty and (first := next((each for each in prompts if each["role"] == "user"), None)):
             first["content"][:0] = empty = [{"type": kind} for _ in given]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 MEDIA_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+SOURCE_KEYS = {*MEDIA_KINDS, "url", "path", "base64"}
 
 
 class Chat(NamedTuple):

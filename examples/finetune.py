@@ -4,6 +4,7 @@ python examples/finetune.py DATA OUTPUT [--model MODEL] [--full] [--epochs 1] [-
 """
 
 import argparse
+import hashlib
 import json
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ from transformers import (
 import nemotron_h_vl
 
 PUBLISHED = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
-MEDIA_KEYS = ("image", "images", "video", "videos", "path", "url")
+MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "path", "url")
+MAY_CHANGE = ("output", "save_steps", "max_length")  # when a run is resumed
 MOST_HELD_OUT = 500
 
 
@@ -48,16 +50,17 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def beside(folder: Path, value: Any, key: str = "") -> Any:
-    """A row, with each relative path to an image or video read from the folder of its file."""
-    if isinstance(value, dict):
-        return {name: beside(folder, each, name) for name, each in value.items()}
+def beside(folder: Path, value: Any) -> Any:
+    """A row, a message or a media part, with each relative path to an image or video read from `folder`."""
     if isinstance(value, list):
-        return [beside(folder, each, key) for each in value]
-    is_path = (
-        key in MEDIA_KEYS and isinstance(value, str) and not value.startswith(("http://", "https://", "data:", "file:"))
-    )
-    return str(folder / Path(value).expanduser()) if is_path else value
+        return [beside(folder, each) for each in value]
+    if isinstance(value, str) and not value.startswith(("http://", "https://", "data:", "file:")):
+        return str(folder / Path(value).expanduser())
+    if not isinstance(value, dict):
+        return value
+    has_parts = value.get("role") in ("system", "user") and isinstance(value.get("content"), list)
+    keys = (*MEDIA_KEYS, "messages", *["content"] * has_parts)  # a path in a tool's call or result is text
+    return {key: beside(folder, each) if key in keys else each for key, each in value.items()}
 
 
 def read_rows(path: Path) -> Any:
@@ -117,10 +120,17 @@ def last_checkpoint(output: Path) -> str | None:
     return next((str(path.parent) for path in reversed(states) if path.read_text().endswith("}\n")), None)
 
 
+def digest(data: Path) -> str:
+    """Of a JSONL file, or of the fingerprints that `save_to_disk` wrote."""
+    files = sorted(data.rglob("state.json")) if data.is_dir() else [data]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
 def check_same_run(args: argparse.Namespace, is_main_process: bool) -> None:
     """Resuming with other settings would silently keep the old ones, or mix both."""
-    path, settings = args.output / "settings.json", {name: str(value) for name, value in vars(args).items()}
-    del settings["output"], settings["save_steps"]
+    path = args.output / "settings.json"
+    settings = {name: str(value) for name, value in vars(args).items() if name not in MAY_CHANGE}
+    settings["the data's digest"] = digest(args.data)
     if last_checkpoint(args.output) is None:
         if is_main_process:
             args.output.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,7 @@ def test_no_token_joins_the_prompt_to_the_answer():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("rate", [None, 0.6])
+@pytest.mark.parametrize("rate", [0, 0.6])
 def test_padded_and_packed_batches_have_the_loss_of_their_rows(model, processor, rate):
     def total(rows, **options):
         return model.train()(
@@ -74,7 +74,7 @@ def test_padded_and_packed_batches_have_the_loss_of_their_rows(model, processor,
     want = sum(total([row]) for row in rows)
     assert_close(total(rows), want)
     assert_close(total(rows, packed=True), want)
-    unpruned = model(**ChatCollator(processor)(rows), num_items_in_batch=100).loss
+    unpruned = model.eval()(**ChatCollator(processor)(rows), num_items_in_batch=100).loss
     assert ((unpruned - want).abs() > 1e-3) == bool(rate)
 
 
@@ -89,6 +89,7 @@ def test_media_in_columns_and_rows_from_datasets_equal_media_in_messages(process
         answer,
     ]
     empty = [says("user", {"type": "image"}, {"type": "image"}, "How many?"), answer]
+    numbered = [says("user", *({"type": "image", "index": index} for index in (0, 1)), "How many?"), answer]
     plain = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Two."}]
     collate = ChatCollator(processor, max_num_tiles=2)
     want = collate([{"messages": in_place}])
@@ -97,6 +98,7 @@ def test_media_in_columns_and_rows_from_datasets_equal_media_in_messages(process
         {"messages": in_place},
         {"messages": empty, "images": [one, two]},
         {"messages": plain, "images": [one, two]},
+        {"messages": numbered, "images": [one, two]},
     ):
         for form in (row, row, datasets.Dataset.from_list([row])[0]):  # twice, since it must not be changed
             torch.testing.assert_close(collate([form]), want)
@@ -120,6 +122,17 @@ def test_a_bad_row_is_named(processor, row, message):
         collate([good, row])
     with pytest.raises(ValueError, match=r"^The row train.jsonl:7 cannot be used"):
         collate([good, row | {"id": "train.jsonl:7"}])
+
+
+def test_nulls_that_a_dataset_adds_to_tool_calls_are_not_learned(processor):
+    def rows(*arguments):
+        calls = [{"type": "function", "function": {"name": "f", "arguments": each}} for each in arguments]
+        return [{"messages": [says("user", "A?"), {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+
+    with pytest.raises(ValueError, match="as a JSON string"):
+        ChatCollator(processor)(rows({"a": 1, "b": None}))
+    batch = ChatCollator(processor)([datasets.Dataset.from_list(rows('{"a": null}', '{"b": 1}'))[0]])
+    assert '"arguments": {"a": null}}' in labelled(processor, batch["labels"][0])[0]
 
 
 def test_unknown_options_and_templates_are_refused(processor):

@@ -15,10 +15,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor
 
 
 @pytest.fixture
-def finetune(published, monkeypatch, capsys):
+def example():
     spec = importlib.util.spec_from_file_location("finetune", ROOT / "examples" / "finetune.py")
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
+
+@pytest.fixture
+def finetune(example, published, monkeypatch, capsys):
     def run(*arguments):
         settings = ["--model", published, "--accumulate", 1, "--batch-size", 2, "--save-steps", 2]
         monkeypatch.setattr("sys.argv", ["finetune.py", *map(str, [*settings, *arguments])])
@@ -42,7 +46,11 @@ def test_a_run_that_was_killed_while_saving_goes_on_to_the_same_adapters(finetun
     (killed / "checkpoint-6" / "trainer_state.json").write_text('{"glob')
     with pytest.raises(ValueError, match=r"holds a run with .*epochs.*3\.0"):
         finetune(data, killed, "--epochs", 4, "--packed")
-    assert "checkpoint-4" in finetune(data, killed, "--epochs", 3, "--packed").err
+    with pytest.raises(ValueError, match="the data's digest"):
+        finetune(write_rows(data, rows[::-1]), killed, "--epochs", 3, "--packed")
+    assert (
+        "checkpoint-4" in finetune(write_rows(data, rows), killed, "--epochs", 3, "--packed", "--max-length", 9999).err
+    )
     torch.testing.assert_close(*(load_file(run / "final" / "adapter_model.safetensors") for run in (whole, killed)))
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(published), killed / "final")
     assert all(each.any() for name, each in adapted.named_parameters() if "lora_B" in name)
@@ -68,6 +76,16 @@ def test_for_vllm_is_saved_with_the_model_and_the_processor(finetune, tmp_path):
     finetune(data, tmp_path / "run", "--full", "--for-vllm")
     for auto in (AutoConfig, AutoProcessor):
         assert auto.from_pretrained(tmp_path / "run" / "final").for_vllm
+
+
+def test_only_the_paths_of_media_are_read_from_the_files_folder(example, tmp_path):
+    def row(path):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"path": "a.txt"}}}]}
+        question = says("user", {"type": "image_url", "image_url": {"url": path}}, "b.txt")
+        return {"messages": [question, call, {"role": "tool", "content": [{"url": "c.txt"}]}], "videos": [path]}
+
+    (read,) = example.read_rows(write_rows(tmp_path / "rows.jsonl", [row("d.png")]))["train"]
+    assert read == {"id": f"{tmp_path}/rows.jsonl:1", **row(str(tmp_path / "d.png"))}
 
 
 def test_a_bad_line_is_named(finetune, tmp_path):

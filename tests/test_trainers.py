@@ -67,6 +67,15 @@ def test_accumulation_packing_and_the_trainer_change_neither_loss_nor_step(proce
         assert_close(weights, results[0][1], 1e-5)
 
 
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer with LoRA"])
+def test_smoothed_labels_are_shifted_too(processor, rows, tmp_path, kind):
+    plain, smoothed = (
+        make_trainer(kind, processor, rows, tmp_path, max_steps=1, label_smoothing_factor=share) for share in (0, 1e-6)
+    )
+    assert smoothed.train().training_loss == pytest.approx(plain.train().training_loss, abs=1e-4)
+    assert "NemotronH_Nano_VL_V2(" in repr(smoothed.model)
+
+
 @pytest.mark.parametrize("kind", ["images", "text", "packed text"])
 def test_trls_own_collators_work(processor, tmp_path, kind):
     talks = [[says("user", f"Which is {number}?"), says("assistant", "This." * number)] for number in range(1, 5)]
