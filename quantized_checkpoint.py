@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
@@ -88,13 +89,17 @@ class QuantizablePreTrainedModel(StrictPreTrainedModel):
         **kwargs: Any,
     ) -> Any:
         """Tensors are cast to their parameter's dtype, so widen those that a 16-bit checkpoint keeps in float32."""
-        stored = _read_headers(checkpoint_files or ())
+        stored = read_headers(checkpoint_files or ())
         dtypes = {name: dtype for name, (dtype, _) in stored.items()}
         if {"BF16", "F16"} & set(dtypes.values()):
             for name, parameter in model.named_parameters():
                 if name.endswith(PER_HEAD_TENSORS) and dtypes.get(name) == "F32":
                     parameter.data = parameter.data.float()
-        if not (load_config.is_quantized and load_config.hf_quantizer.pre_quantized):
+        if getattr(model, "_hf_peft_config_loaded", False):  # from `load_adapter`, which copies a packed layer's dtype
+            for name, parameter in model.named_parameters():
+                if ".lora_" in name and parameter.dtype == torch.float8_e4m3fn:
+                    parameter.data = parameter.data.float()
+        elif not (load_config.is_quantized and load_config.hf_quantizer.pre_quantized):
             match_layout(model, stored)
         info = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
         freeze(model)
@@ -105,12 +110,12 @@ def tensor_names(find: Callable[[str], Any], variant: str | None = None) -> list
     """Of a checkpoint in safetensors files. `find` gives the path of one of its files, or None."""
     tag = f".{variant}" if variant else ""
     if whole := find(f"model{tag}.safetensors"):
-        return list(_read_headers([whole]))
+        return list(read_headers([whole]))
     index = find(f"model.safetensors.index{tag}.json")
     return list(json.loads(Path(index).read_text())["weight_map"]) if index else []
 
 
-def _read_headers(paths: Iterable[str]) -> dict[str, tuple[str, list[int]]]:
+def read_headers(paths: Iterable[str]) -> dict[str, tuple[str, list[int]]]:
     """Each tensor's dtype and shape."""
     stored: dict[str, tuple[str, list[int]]] = {}
     for path in paths:

@@ -8,10 +8,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers.dynamic_module_utils import custom_object_save
 
+from ..configuration_nemotron_h_vl import PUBLISHED_PRUNING_RATE
 from ..configuration_radio import VIT_SIZES
+from ..modelopt_export import FLOATS
+from ..quantized_checkpoint import read_headers
 from .adapters import Adapter
 from .loading import Checkpoint, NanoCheckpoint, open_checkpoint
 from .output import report
@@ -37,7 +40,10 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
         if args.for_vllm:
             raise ValueError("--for-vllm is for Nemotron Nano 2 VL. Parse behaves the same in vLLM: leave it out.")
     elif args.for_vllm or processor.for_vllm or source.config.for_vllm:
+        rate = source.config.video_pruning_rate
         source.config.for_vllm = processor.for_vllm = True
+        if rate not in (PUBLISHED_PRUNING_RATE, source.config.video_pruning_rate):  # somebody chose it
+            source.config.video_pruning_rate = rate
         _warn_of_differences(source.config, processor.image_processor)
     source.config.architectures = [source.model_class.__name__]
 
@@ -55,7 +61,8 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
 def _check_replaceable(destination: Path) -> None:
     if Path.cwd().is_relative_to(destination.resolve()):
         raise ValueError(f"{destination} holds the working directory, so it cannot be replaced. Choose another place.")
-    if is_taken(destination) and not (destination / "config.json").is_file():
+    is_checkpoint = (destination / "config.json").is_file() and any(destination.glob("model*.safetensors"))
+    if is_taken(destination) and not is_checkpoint:
         raise FileExistsError(f"{destination} is not a checkpoint, and --overwrite replaces nothing else.")
 
 
@@ -80,15 +87,18 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _check_tensors(model: Any, files: list[Path], name: str) -> None:
     """From the files' headers. vLLM would serve a checkpoint that lacks tensors, and not say so."""
-    missing = model.state_dict().keys() - model.all_tied_weights_keys.keys()
+    shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
+    stored: dict[str, tuple[str, list[int]]] = {}
     for path in files:
         try:
-            with safe_open(path, "pt") as file:
-                missing -= set(file.keys())
+            stored |= read_headers([str(path)])
         except (FileNotFoundError, SafetensorError) as error:
             raise ValueError(f"Cannot read {path} ({error}). The download may be incomplete.") from error
-    if missing:
+    if missing := shapes.keys() - model.all_tied_weights_keys.keys() - stored.keys():
         raise ValueError(f"The checkpoint {name} is missing {len(missing)} tensor(s), such as {min(missing)}.")
+    for key, (dtype, shape) in stored.items():
+        if dtype in FLOATS and len(shape) > 1 and math.prod(shape) != math.prod(shapes.get(key, shape)):
+            raise ValueError(f"In {name}, {key} has the shape {shape}, and config.json makes it {shapes[key]}.")
 
 
 def _copy(files: list[Path], folder: Path) -> None:

@@ -162,7 +162,9 @@ def find_folder(name: str, argument: str, patterns: list[str]) -> Path:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{folder} holds no checkpoint: it has no config.json.")
+        merge = f" It holds an adapter: merge that with `nemotron-h-vl export MODEL merged --adapter {folder}`."
+        advice = merge if (folder / "adapter_config.json").is_file() else ""
+        raise FileNotFoundError(f"{folder} holds no checkpoint: it has no config.json.{advice}")
     return PreTrainedConfig.get_config_dict(folder)[0]
 
 

@@ -31,7 +31,7 @@ def read_answer(completion: Any) -> Answer:
     """Where several of a step's tokens have the same text, the likeliest counts."""
     try:
         steps = [
-            Step(_token(step), {_token(each): each["logprob"] for each in reversed(step["top_logprobs"])})
+            Step(_token(step), {_token(each): each["logprob"] for each in (step, *reversed(step["top_logprobs"]))})
             for step in completion["choices"][0]["logprobs"]["content"]
         ]
         return Answer(completion["usage"]["prompt_tokens"], completion.get("prompt_token_ids"), steps)

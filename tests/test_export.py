@@ -129,9 +129,28 @@ def test_incomplete_weights_are_refused(tmp_path, capsys, fault, message):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
+def test_weights_of_another_size_are_refused(tmp_path, capsys):
+    weights = checkpoints.make_weights(config := checkpoints.make_config())
+    config.projector_hidden_size += 1
+    assert export(checkpoints.write_published(tmp_path / "source", config, weights), tmp_path / "out") == 1
+    assert "mlp1.1.weight has the shape" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("saved", "exported"), [(0.7, 0), (0.3, 0.3)])
+def test_for_vllm_keeps_a_pruning_rate_that_was_chosen(tmp_path, saved, exported):
+    (config := checkpoints.make_config()).video_pruning_rate = saved
+    assert export(checkpoints.write_published(tmp_path / "source", config), tmp_path / "out", "--for-vllm") == 0
+    assert AutoConfig.from_pretrained(tmp_path / "out").video_pruning_rate == exported
+
+
+def test_an_adapter_given_as_a_model_is_pointed_to_export(adapted, tmp_path, capsys):
+    assert main(["ask", "What?", f"--model={tmp_path / 'adapter'}"]) == 1
+    assert "--adapter" in capsys.readouterr().err
+
+
 def test_nothing_is_overwritten_unasked_or_left_half_written(published, tmp_path, monkeypatch, capsys):
     source, old, notes = shutil.copytree(published, tmp_path / "source"), tmp_path / "old", tmp_path / "notes"
-    for folder, name in ((old, "config.json"), (old, "stale.py"), (notes, "thesis.txt")):
+    for folder, name in ((old, "config.json"), (old, "model.safetensors"), (old, "stale.py"), (notes, "config.json")):
         folder.mkdir(exist_ok=True)
         (folder / name).write_text("{}")
     before = contents(tmp_path)

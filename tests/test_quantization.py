@@ -8,6 +8,7 @@ import sys
 import checkpoints
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import ROOT, assert_close, assert_relatively_close, picture, put_in_hub_cache, run_python
 from torch import nn
@@ -229,6 +230,15 @@ def test_a_malformed_export_is_refused(tmp_path, algorithm, changes, message):
 def test_another_algorithm_is_refused(tmp_path, place):
     with pytest.raises(ValueError, match="quantised with W4A8_AWQ"):
         AutoModelForCausalLM.from_pretrained(write(tmp_path, None, **{place: settings("W4A8_AWQ")}))
+
+
+def test_an_adapter_loads_onto_an_export(tmp_path, inputs):
+    tensors, decoded = make_export("FP8")
+    packed = AutoModelForCausalLM.from_pretrained(write(tmp_path / "export", tensors))
+    adapted = get_peft_model(decoded, LoraConfig(target_modules=["in_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    packed.load_adapter(str(tmp_path / "adapter"))
+    assert_close(packed(**inputs).logits, adapted(**inputs).logits)
 
 
 def test_an_export_is_not_quantised_again(tmp_path):

@@ -119,12 +119,14 @@ def compare(tmp_path, capsys):
         def log_message(self, *_):
             pass
 
-    def run(steps, *flags, prompt=(1, IMAGE, IMAGE, 20), status=200, **recorded):
+    def run(steps, *flags, prompt=(1, IMAGE, IMAGE, 20), status=200, alternatives=9, **recorded):
         tops = [
             [{"token": f"token_id:{t}" if isinstance(t, int) else t, "logprob": p} for t, p in step.items()]
             for step in steps
         ]
-        choice = {"logprobs": {"content": [top[0] | {"top_logprobs": top} for top in tops]} if steps else None}
+        choice = {
+            "logprobs": {"content": [top[0] | {"top_logprobs": top[:alternatives]} for top in tops]} if steps else None
+        }
         usage = {"prompt_tokens": len(prompt or RECORD["prompt_token_ids"])}
         run.answer = status, {"choices": [choice], "usage": usage, "prompt_token_ids": prompt}
         (tmp_path / "reference.jsonl").write_text(json.dumps(RECORD | recorded))
@@ -147,6 +149,7 @@ def compare(tmp_path, capsys):
         ([SAME[0], {99: -0.6, 40: -0.7}], {}, 1, "the server 99, not each in the other's top 2"),
         ([SAME[0], {41: -0.7, 99: -0.8}], {}, 1, "not each"),
         ([SAME[0], {40: -0.7, 41: -1.4}], {}, 1, "41 ('d') has log-probability -0.8 in the reference and -1.4 on"),
+        ([{30: -9.0}, {40: -9.0}], {"alternatives": 0}, 1, "and -9 on the server"),
         ([{30: float("nan")}], {}, 1, "nan"),
         (SAME[:1], {}, 1, "ends after 2 tokens, and the server 1"),
         (SAME, {"prompt": (1, IMAGE, 20, 20)}, 1, "first differs at position 2"),
