@@ -16,7 +16,7 @@ from .parse_decoder import ParseCache
 from .parse_drafts import Drafter
 from .parse_loops import LoopBreaker
 
-# Where drafting was measured to be faster; see docs/parse.md.
+# Where drafting was measured to be faster; see docs/results.md.
 DRAFTS_BY_DEFAULT = {("cpu", torch.float32)}
 
 
