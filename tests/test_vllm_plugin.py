@@ -100,6 +100,16 @@ def test_parse_drafts_if_it_has_the_head_and_the_user_chose_nothing(install, cap
     assert ("draft head" in caplog.text) == bool(heads and not chosen)
 
 
+def test_parse_does_not_draft_on_the_older_model_runner(install, caplog):
+    table, model = install(), SimpleNamespace(hf_config=SimpleNamespace(num_extra_heads=1))
+    register()
+    config = SimpleNamespace(
+        model_config=model, parallel_config=None, speculative_config=None, use_v2_model_runner=False
+    )
+    table[PARSE].verify_and_update_config(config)
+    assert (config.speculative_config, "Model Runner V2" in caplog.text) == (None, True)
+
+
 def test_a_vllm_without_the_proposer_is_named_and_nano_keeps_its_defaults(install, caplog):
     table = install(models=[PARSE])
     register()

@@ -24,4 +24,8 @@ def turn_on_drafts(config: Any) -> None:
         target_model_config=config.model_config,
         target_parallel_config=config.parallel_config,
     )
+    if not getattr(config, "use_v2_model_runner", True):  # the older runner would refuse to start
+        config.speculative_config = None
+        logger.warning("Serving without the checkpoint's draft head, which needs vLLM's Model Runner V2.")
+        return
     logger.info("Serving with the checkpoint's draft head, one token at a time. %s=1 turns this off.", OPT_OUT)

@@ -24,7 +24,7 @@ SETTINGS = {
     "PYTHONPATH": "",
     "PYTHONDONTWRITEBYTECODE": "",  # the environment is installed without bytecode, and would start slowly each time
 }
-# From 0.34, x86 needs Triton. Its interpreter will do, and without a device list vLLM would switch it off.
+# Drafts need Triton, as does all of x86 from 0.34. Its interpreter will do; without a device list vLLM switches it off.
 TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 # Only what a CPU needs. The CPU's Mamba prefill fails with prefix caching.
 SERVER_FLAGS = ("--enforce-eager", "--no-enable-prefix-caching", "--max-model-len=4096", "--max-num-seqs=4")

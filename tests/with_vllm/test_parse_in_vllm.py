@@ -8,6 +8,7 @@ import parse_checkpoints
 import pytest
 import torch
 from drawn_pages import write_pdf
+from engines import TRITON
 from support import data_url, encoded, picture, says
 from transformers import AutoModel, AutoProcessor
 
@@ -21,9 +22,12 @@ DRAFTS, ACCEPTED = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(vllm, tmp_path_factory):
     """Its draft head is fitted to two of the pages, so that some drafts are accepted and some are not."""
     folder, config = tmp_path_factory.mktemp("parse"), parse_checkpoints.conformance_config()
+    if vllm.version.startswith("0.33."):  # it wants the published tower's name, but lets `args` shrink that tower
+        sizes = config.encoder.sizes._asdict()
+        config.encoder.update(sizes | {"args": config.encoder.args | sizes | {"model": "vit_so400m_patch16_224"}})
     model, processor = parse_checkpoints.make_model(config), parse_checkpoints.make_processor(config)
     inputs = processor(list(PAGES.values())[:2], DEFAULT_PROMPT, return_tensors="pt")
     parse_checkpoints.fit_draft_head(model, inputs, max_new_tokens=12, **parse_checkpoints.PLAIN)
@@ -47,12 +51,15 @@ def largest_gap(folder, answers):
     return max(gaps)
 
 
-@pytest.mark.parametrize("setting", ["stock", "plugin", "opted out"])
+@pytest.mark.parametrize("setting", ["stock", "plugin", "opted out", "older runner"])
 def test_offline(vllm, folder, plugin, show, setting):
     requests = {
         name: {"prompt": f"<pad>{DEFAULT_PROMPT}", "multi_modal_data": {"image": PAGES[name]}} for name in PAGES
     }
-    variables = {"stock": {}, "plugin": plugin, "opted out": plugin | OPTED_OUT}[setting]
+    older = plugin | {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+    variables = (
+        TRITON | {"stock": {}, "plugin": plugin, "opted out": plugin | OPTED_OUT, "older runner": older}[setting]
+    )
     answers = vllm.call(
         "generate", variables, model=str(folder), requests=requests, max_model_len=512, disable_log_stats=False
     )
@@ -76,7 +83,7 @@ def test_served(vllm, folder, plugin, show, tmp_path, is_opted_out):
     )
     parse = ["parse", str(pdf), "--format=json", "--max-new-tokens=12"]
     flags = ("--dtype=float32", "--max-model-len=512", "--generation-config=vllm")
-    with vllm.serve(folder, *flags, variables=plugin | (OPTED_OUT if is_opted_out else {})) as url:
+    with vllm.serve(folder, *flags, variables=TRITON | plugin | (OPTED_OUT if is_opted_out else {})) as url:
         completions = vllm.call("ask_through_openai", url=url, requests=requests)
         main([*parse, f"--server={url}", f"--output={tmp_path / 'theirs'}"])
         with urlopen(url.removesuffix("v1") + "metrics") as reply:
