@@ -6,13 +6,16 @@ n state size.
 `samples` (b, l) numbers the samples of packed rows from 0. Such rows start from an empty history and state.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 # Decay is cut off at exp(-50) = 2e-22. Smaller factors change nothing, and their products are denormal numbers,
 # which a CPU multiplies many times more slowly.
@@ -20,6 +23,7 @@ MIN_LOG_DECAY = -50.0
 # The work inside a chunk grows with its square, and so does the rounding error of its summed decays.
 # CPU inference is fastest on chunks that fit its caches. A GPU pays for each launch, and autograd keeps each state.
 MAX_CHUNK_SIZE, MAX_CPU_INFERENCE_CHUNK_SIZE = 64, 32
+Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -28,6 +32,18 @@ def _widen(x: Tensor) -> Tensor:
 
 def _is_cpu_inference(x: Tensor) -> bool:
     return x.is_cpu and not torch.is_grad_enabled()
+
+
+def _recomputed(operation: Operation) -> Operation:
+    """Autograd keeps only the inputs. The steps between take most of a layer's memory, and little of its time."""
+
+    @functools.wraps(operation)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return operation(*args, **kwargs)
+        return checkpoint(operation, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+    return cast(Operation, run)
 
 
 def _by_chunks(run: Callable[[int, int], Tensor], x: Tensor) -> Tensor:
@@ -41,6 +57,7 @@ def _by_chunks(run: Callable[[int, int], Tensor], x: Tensor) -> Tensor:
     return y
 
 
+@_recomputed
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, samples: Tensor | None = None) -> Tensor:
     """SiLU of a depthwise causal convolution. x (b, l, c) follows history (b, w - 1, c); weight is (c, w)."""
     inputs, taps, reach = torch.cat([history, x], dim=1), _widen(weight).T.contiguous(), history.shape[1]
@@ -73,6 +90,7 @@ def time_steps(dt: Tensor, bias: Tensor, limit: Sequence[float]) -> Tensor:
     return F.softplus(dt + bias).clamp(*limit)
 
 
+@_recomputed
 def scan(
     x: Tensor,
     dt: Tensor,
@@ -173,6 +191,7 @@ def step(
     return torch.addcmul(y, x, D[:, None]).to(x.dtype)
 
 
+@_recomputed
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
     """Gate x (b, l, c), then RMS-normalise each run of `group_size` channels. Rounds once, at the end."""
 

@@ -187,3 +187,12 @@ def test_qlora_trains_every_adapter(published, batch, device):
     assert sum(type(module).__name__ == "Linear4bit" and hasattr(module, "lora_A") for module in model.modules()) == 20
     losses, idle = take_steps(model, {name: value.to(device) for name, value in batch.items()})
     assert (losses[-1] < 0.8 * losses[0], idle) == (True, set())
+
+
+def test_a_mamba_layer_keeps_only_the_inputs_of_its_operations():
+    model, ids = checkpoints.make_model(hybrid_override_pattern="M").train(), text_ids(1, 1024)
+    with PeakMemory() as memory:
+        output = model(ids, labels=ids)
+    projected = ids.numel() * model.language_model.backbone.layers[0].mixer.in_proj.out_features * 4
+    assert output.loss.requires_grad
+    assert memory.now < 6 * projected
