@@ -53,6 +53,8 @@ def largest_gap(folder, answers):
 
 @pytest.mark.parametrize("setting", ["stock", "plugin", "opted out", "older runner"])
 def test_offline(vllm, folder, plugin, show, setting):
+    if setting == "older runner" and not vllm.version.startswith("0.33."):
+        pytest.skip("this vLLM has only the newer model runner")
     requests = {
         name: {"prompt": f"<pad>{DEFAULT_PROMPT}", "multi_modal_data": {"image": PAGES[name]}} for name in PAGES
     }
