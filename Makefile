@@ -6,18 +6,20 @@ OLDEST_TRANSFORMERS := 5.17.0
 VLLM_VERSIONS ?= 0.35.0 0.33.0
 VLLM_FOLDER ?= .venv
 
-.PHONY: demo test test-oldest test-gpu test-vllm kernels lint bench bench-parts
+.PHONY: tools demo test test-oldest test-gpu test-vllm kernels lint bench bench-parts
 
 demo: .venv/.package
 	$(BIN)/nemotron-h-vl ask "What is in the picture?" demo/scene.png --model demo
 
+tools: .venv/.test-tools .venv/.kernel-sources .venv/transformers-$(OLDEST_TRANSFORMERS)
+
 test: .venv/.test-tools .venv/.kernel-sources
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The kernels and the installation do not depend on the release of transformers.
 test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
-		$(BIN)/pytest -p xdist -n 2 -m "not gpu" --ignore tests/test_mamba_backends.py --ignore tests/test_install.py
+		$(BIN)/pytest -p xdist -n 2 --dist worksteal -m "not gpu" --ignore tests/test_mamba_backends.py --ignore tests/test_install.py $(TESTS)
 
 test-gpu: .venv/.test-tools
 	$(BIN)/pytest -m gpu

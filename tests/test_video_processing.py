@@ -269,8 +269,9 @@ def test_without_pyav_the_error_says_what_to_install(processor, tmp_path, monkey
         processor(videos=file)
 
 
-def test_video_io_works_alone_as_a_top_level_module(tmp_path):
-    shutil.copy(ROOT / "video_io.py", tmp_path)
+def test_video_io_works_as_a_top_level_module(tmp_path):
+    for name in ("video_io.py", "image_viewing.py"):
+        shutil.copy(ROOT / name, tmp_path)
     for number in (10, 2, 1):
         Image.new("RGBA", (number, 4), (0, 0, 0, 0)).save(tmp_path / f"frame{number}.png")
     script = """
