@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 MIN_ROWS = 6
 WEIGHTS_PER_BLOCK, BLOCKS_FOR_THREADS = 2**22, 32
 MIN_FLOAT32_WIDTH = 512  # in a narrower layer, the detour costs more than it saves
+MIN_ROWS_ON_INTEL = 512  # MKL is tuned for these CPUs, and on few rows is up to three times as fast as the other forms
 
 
 def fast_products(x: Tensor) -> AbstractContextManager[Any]:
@@ -23,9 +24,16 @@ def fast_products(x: Tensor) -> AbstractContextManager[Any]:
         return nullcontext()
     if x.dtype == torch.float32:
         gains = x.shape[-1] >= MIN_FLOAT32_WIDTH and torch.backends.mkl.is_available()
+        gains = gains and (is_amd() or x.numel() >= MIN_ROWS_ON_INTEL * x.shape[-1])
         return OtherProducts(plain_linear, x.dtype) if gains else nullcontext()
     gains = x.numel() >= MIN_ROWS * x.shape[-1] and not has_matrix_unit(x.dtype)
     return OtherProducts(widened_linear, x.dtype) if gains else nullcontext()
+
+
+@functools.cache
+def is_amd() -> bool:
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not say
+    return bool(capabilities.get("sse4a"))  # which only AMD has
 
 
 @functools.cache
@@ -81,7 +89,7 @@ def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN is faster than MKL, which is behind `F.linear`, on few rows, and on AMD's CPUs."""
+    """oneDNN is faster than MKL, which is behind `F.linear`, on many rows, and on AMD's CPUs."""
     if not torch.backends.mkldnn.is_available():
         return F.linear(x, weight, bias)
     bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides

@@ -31,8 +31,10 @@ def test_the_exact_product_is_rounded_once(monkeypatch, dtype, shape, outputs, h
 @pytest.mark.parametrize("rows", [(), (1, 1), (1, 2), (2, 1), (3, 5), (1, 0)], ids=str)
 @pytest.mark.parametrize(("outputs", "has_bias"), [(64, True), (75, False)])
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="other CPUs keep torch's own form")
+@pytest.mark.parametrize("is_amd", [False, True])
 @torch.no_grad()
-def test_a_wide_float32_layer_gives_the_same_in_every_form(rows, outputs, has_bias):
+def test_a_wide_float32_layer_gives_the_same_in_every_form(monkeypatch, rows, outputs, has_bias, is_amd):
+    monkeypatch.setattr(cpu_products, "is_amd", lambda: is_amd)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(512, outputs, has_bias), torch.randn(*rows, 1024)[..., ::2]
     if has_bias:
@@ -40,7 +42,9 @@ def test_a_wide_float32_layer_gives_the_same_in_every_form(rows, outputs, has_bi
     with Operations() as operations, cpu_products.fast_products(x):
         got = layer(x)
     torch.testing.assert_close(got, layer.double()(x.double()).float())
-    assert any(word in str(op) for op, _ in operations.calls for word in ("bmm", "mkldnn")) == bool(x.numel())
+    assert any(word in str(op) for op, _ in operations.calls for word in ("bmm", "mkldnn")) == (
+        is_amd and x.numel() > 0
+    )
 
 
 def narrow_products(function):
