@@ -32,7 +32,7 @@ def fast_products(x: Tensor) -> AbstractContextManager[Any]:
 
 @functools.cache
 def is_amd() -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not say
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not say
     return bool(capabilities.get("sse4a"))  # which only AMD has
 
 

@@ -1,6 +1,6 @@
 """Parse at the published size, with random weights: decoding with and without drafts, and whole A4 pages.
 
-python benchmarks/parse.py {drafts,pages} [--device cuda] [--dtype bfloat16]
+python benchmarks/parse.py {drafts,pages} [--device cuda] [--dtype bfloat16] [--dpi 150]
 """
 
 import argparse
@@ -81,21 +81,22 @@ def save(folder: Path) -> None:
     nemotron_h_vl.NemotronParseProcessor(nemotron_h_vl.NemotronParseImageProcessor(), tokenizer).save_pretrained(folder)
 
 
-def parse(folder: Path, count: int, dtype: str) -> tuple[float, int]:
+def parse(folder: Path, count: int, dtype: str, dpi: int) -> tuple[float, int]:
     from nemotron_h_vl.cli.main import main
 
     page, pdf, start = photograph().resize(A4), folder / f"{count}.pdf", time.perf_counter()
     page.save(pdf, save_all=True, append_images=[page] * (count - 1), resolution=DPI)
-    assert main(["parse", str(pdf), f"--model={folder / 'model'}", f"--output={folder}", f"--dtype={dtype}"]) == 0
+    flags = [f"--model={folder / 'model'}", f"--output={folder}", f"--dtype={dtype}", f"--dpi={dpi}"]
+    assert main(["parse", str(pdf), *flags]) == 0
     return time.perf_counter() - start, peak_bytes(torch.device("cpu"))
 
 
-def pages(dtype: str) -> None:
+def pages(dtype: str, dpi: int) -> None:
     """The `parse` command, which chooses its own device. Loading is included."""
     with tempfile.TemporaryDirectory() as name:
         in_new_process(save, Path(name, "model"))
         for count in (1, 10):
-            seconds, peak = in_new_process(parse, Path(name), count, dtype)
+            seconds, peak = in_new_process(parse, Path(name), count, dtype, dpi)
             print(
                 f"{count} page(s) of {TOKENS} tokens: {seconds:.0f} s, {peak / 1e9:.2f} GB of RAM at the peak",
                 flush=True,
@@ -107,6 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=("drafts", "pages"))
     parser.add_argument("--device", type=torch.device, default="cpu", help="for drafts")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--dpi", type=int, default=DPI, help="for pages")
     args = parser.parse_args()
     print(f"{args.dtype}; {describe(args.device)}")
-    drafts(args.device, args.dtype) if args.part == "drafts" else pages(args.dtype)
+    drafts(args.device, args.dtype) if args.part == "drafts" else pages(args.dtype, args.dpi)
