@@ -42,7 +42,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     elif args.for_vllm or processor.for_vllm or source.config.for_vllm:
         rate = source.config.video_pruning_rate
         source.config.for_vllm = processor.for_vllm = True
-        if rate not in (PUBLISHED_PRUNING_RATE, source.config.video_pruning_rate):  # somebody chose it
+        if rate != PUBLISHED_PRUNING_RATE:  # somebody chose it
             source.config.video_pruning_rate = rate
         _warn_of_differences(source.config, processor.image_processor)
     source.config.architectures = [source.model_class.__name__]

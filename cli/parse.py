@@ -99,8 +99,8 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     if readable := [job for job in jobs if job.remaining()]:
         _parse(readable, args)
     if failures := len(names) - sum(job.is_written and not job.failed for job in jobs):
-        advice = " The rest is written. The same command retries only what failed; other settings need --overwrite."
-        advice *= any(job.is_written for job in jobs)
+        retry = " The rest is written. The same command retries only what failed; other settings need --overwrite."
+        advice = retry if any(job.is_written for job in jobs) else ""
         raise ValueError(f"{failures} of {len(names)} files failed, in whole or in part.{advice}")
     for job in jobs:  # not before, or a second run would refuse to replace the outputs of the first
         job.progress.remove()

@@ -58,8 +58,9 @@ def beside(folder: Path, value: Any) -> Any:
         return str(folder / Path(value).expanduser())
     if not isinstance(value, dict):
         return value
-    has_parts = value.get("role") in ("system", "user") and isinstance(value.get("content"), list)
-    keys = (*MEDIA_KEYS, "messages", *["content"] * has_parts)  # a path in a tool's call or result is text
+    keys = {*MEDIA_KEYS, "messages"}
+    if value.get("role") in ("system", "user") and isinstance(value.get("content"), list):
+        keys.add("content")  # a path in a tool's call or result is text
     return {key: beside(folder, each) if key in keys else each for key, each in value.items()}
 
 

@@ -148,9 +148,15 @@ def test_an_adapter_given_as_a_model_is_pointed_to_export(adapted, tmp_path, cap
     assert "--adapter" in capsys.readouterr().err
 
 
+def test_a_config_alone_does_not_make_a_folder_a_checkpoint(published, tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    assert export(published, tmp_path, "--overwrite") == 1
+    assert "not a checkpoint" in capsys.readouterr().err
+
+
 def test_nothing_is_overwritten_unasked_or_left_half_written(published, tmp_path, monkeypatch, capsys):
     source, old, notes = shutil.copytree(published, tmp_path / "source"), tmp_path / "old", tmp_path / "notes"
-    for folder, name in ((old, "config.json"), (old, "model.safetensors"), (old, "stale.py"), (notes, "config.json")):
+    for folder, name in ((old, "config.json"), (old, "model.safetensors"), (old, "stale.py"), (notes, "thesis.txt")):
         folder.mkdir(exist_ok=True)
         (folder / name).write_text("{}")
     before = contents(tmp_path)
