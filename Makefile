@@ -9,7 +9,7 @@ VLLM_FOLDER ?= .venv
 .PHONY: tools demo test test-oldest test-gpu test-vllm kernels lint bench bench-parts
 
 demo: .venv/.package
-	$(BIN)/nemotron-h-vl ask "What is in the picture?" demo/scene.png --model demo
+	$(BIN)/nemotron-h-vl ask "What is in the picture?" src/nemotron_h_vl/demo/scene.png --model demo
 
 tools: .venv/.test-tools .venv/.kernel-sources .venv/transformers-$(OLDEST_TRANSFORMERS)
 
@@ -19,7 +19,7 @@ test: .venv/.test-tools .venv/.kernel-sources
 # The kernels and the installation do not depend on the release of transformers.
 test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
-		$(BIN)/pytest -p xdist -n 2 --dist worksteal -m "not gpu" --ignore tests/test_mamba_backends.py --ignore tests/test_install.py $(TESTS)
+		$(BIN)/pytest -p xdist -n 2 --dist worksteal -m "not gpu" --ignore tests/ops/test_mamba_backends.py --ignore tests/test_install.py $(TESTS)
 
 test-gpu: .venv/.test-tools
 	$(BIN)/pytest -m gpu
@@ -34,13 +34,10 @@ kernels: .venv/.package
 	$(MAMBA_SSM)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-deps --no-build-isolation 'causal-conv1d>=1.7'
 
-# mypy finds a package by its folder's name, so it gets a link of that name to the root.
 lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .venv/typing && ln -sfn ../.. .venv/typing/nemotron_h_vl
-	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml --exclude '/(tests|build|benchmarks|examples|scripts)/' \
-		-p nemotron_h_vl
+	$(BIN)/mypy src checkout.py
 
 bench: .venv/.test-tools
 	$(BIN)/python benchmarks/$$($(BIN)/python -c 'import torch; print("gpu" if torch.cuda.is_available() else "cpu")').py --write

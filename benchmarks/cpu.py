@@ -18,10 +18,10 @@ from report import publish
 from transformers import CompileConfig
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2_Config
-from nemotron_h_vl.configuration_nemotron_h import NemotronHConfig
-from nemotron_h_vl.cpu_products import has_matrix_unit
-from nemotron_h_vl.modeling_nemotron_h import NemotronHForCausalLM
-from nemotron_h_vl.modeling_radio import RADIOModel
+from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
+from nemotron_h_vl.hybrid.modeling_nemotron_h import NemotronHForCausalLM
+from nemotron_h_vl.ops.linear_cpu import has_matrix_unit
+from nemotron_h_vl.radio.modeling_radio import RADIOModel
 
 PROMPT, STEPS, REPEATS = 512, 16, 5
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from nemotron_h_vl import mamba_cuda
+from nemotron_h_vl.ops import mamba_cuda
 
 SIZES = ("vocab_size", "hidden_size", "hybrid_override_pattern", "intermediate_size", "num_attention_heads")
 SIZES += ("num_key_value_heads", "head_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups")

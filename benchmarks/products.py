@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from measure import median_seconds
 from torch import Tensor
 
-from nemotron_h_vl.cpu_products import float32_linear, has_matrix_unit
+from nemotron_h_vl.ops.linear_cpu import float32_linear, has_matrix_unit
 
 CPU = torch.device("cpu")
 Product = Callable[[], Any]

@@ -12,7 +12,7 @@ import torch
 from full_width import AS_INPUTS, build, make_parser, photograph
 from measure import median_seconds
 
-from nemotron_h_vl.media_slots import TILES_PER_CALL
+from nemotron_h_vl.layers.placeholders import TILES_PER_CALL
 
 # Its time is left out, so it need not be the published size.
 SMALL_TOWER = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}

@@ -14,9 +14,9 @@ from decoding import random_ids
 from measure import clock, describe, in_new_process, median_seconds, peak_bytes
 from peers import language_peer
 
-from nemotron_h_vl.configuration_nemotron_h import NemotronHConfig
-from nemotron_h_vl.loss import summed_loss_without_logits
-from nemotron_h_vl.modeling_nemotron_h import NemotronHForCausalLM
+from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
+from nemotron_h_vl.hybrid.modeling_nemotron_h import NemotronHForCausalLM
+from nemotron_h_vl.ops.cross_entropy import summed_loss_without_logits
 
 LOSS_TOKENS = 4096
 

@@ -4,10 +4,10 @@ import threading
 import time
 from contextlib import suppress
 
-import checkpoints
 import huggingface_hub
 import pytest
 import torch
+from support import checkpoints
 from transformers import AutoProcessor
 
 import nemotron_h_vl

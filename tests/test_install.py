@@ -44,7 +44,7 @@ def test_the_installed_command_answers(clone, tmp_path, source):
     )
     assert done.stdout == "A red circle and a blue square.\n"
     assert f"Loading {package}" in done.stderr
-    assert (package / "chat_template.jinja").exists()
+    assert (package / "nano" / "chat_template.jinja").exists()
 
 
 def test_importing_the_package_does_not_import_torch(tmp_path):

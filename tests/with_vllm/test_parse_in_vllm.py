@@ -4,17 +4,16 @@ import json
 import re
 from urllib.request import urlopen
 
-import parse_checkpoints
 import pytest
 import torch
-from drawn_pages import write_pdf
 from engines import TRITON
-from support import data_url, encoded, picture, says
+from support import data_url, encoded, parse_checkpoints, picture, says
+from support.drawn_pages import write_pdf
 from transformers import AutoModel, AutoProcessor
 
 from nemotron_h_vl.cli.main import main
 from nemotron_h_vl.cli.server import read_answer
-from nemotron_h_vl.processing_nemotron_parse import DEFAULT_PROMPT
+from nemotron_h_vl.parse.processing_nemotron_parse import DEFAULT_PROMPT
 
 PAGES = {"aligned": picture(1, 128, 96), "shrunk": picture(2, 500, 700), "strip": picture(3, 150, 9)}
 OPTED_OUT = {"NEMOTRON_H_VL_NO_DEFAULTS": "1"}

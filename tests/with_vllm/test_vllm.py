@@ -4,14 +4,13 @@ import json
 import shutil
 from fractions import Fraction
 
-import checkpoints
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import clip, picture, says
+from support import checkpoints, clip, picture, says
+from support.video_samples import frame_numbers, write_video
 from transformers import AutoModel, AutoProcessor
-from video_samples import frame_numbers, write_video
 
 from nemotron_h_vl.cli.compare import judge
 from nemotron_h_vl.cli.main import main

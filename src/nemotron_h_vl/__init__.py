@@ -1,0 +1,57 @@
+"""NVIDIA's Nemotron Nano 2 VL and Nemotron 3.5 Parse for Hugging Face transformers.
+
+Names are imported on first use, so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nemotron_h_vl.chat.conversation import Conversation as Conversation
+    from nemotron_h_vl.chat.replies import Reply as Reply
+    from nemotron_h_vl.checkpoints.registration import register as register
+    from nemotron_h_vl.hybrid.cache import NemotronHCache as NemotronHCache
+    from nemotron_h_vl.nano.configuration_nemotron_h_vl import (
+        NemotronH_Nano_VL_V2_Config as NemotronH_Nano_VL_V2_Config,
+    )
+    from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor as NemotronNanoVLV2ImageProcessor
+    from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2 as NemotronH_Nano_VL_V2
+    from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor as NemotronNanoVLV2Processor
+    from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig as NemotronParseConfig
+    from nemotron_h_vl.parse.image_processing_nemotron_parse import (
+        NemotronParseImageProcessor as NemotronParseImageProcessor,
+    )
+    from nemotron_h_vl.parse.modeling_nemotron_parse import (
+        NemotronParseForConditionalGeneration as NemotronParseForConditionalGeneration,
+    )
+    from nemotron_h_vl.parse.modeling_nemotron_parse import RadioMBartPrefixForCausalLM as RadioMBartPrefixForCausalLM
+    from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor as NemotronParseProcessor
+    from nemotron_h_vl.training.collator import LORA_TARGETS as LORA_TARGETS
+    from nemotron_h_vl.training.collator import ChatCollator as ChatCollator
+
+_MODULE_OF = {
+    "ChatCollator": "training.collator",
+    "Conversation": "chat.conversation",
+    "LORA_TARGETS": "training.collator",
+    "NemotronHCache": "hybrid.cache",
+    "NemotronH_Nano_VL_V2": "nano.modeling_nemotron_h_vl",
+    "NemotronH_Nano_VL_V2_Config": "nano.configuration_nemotron_h_vl",
+    "NemotronNanoVLV2ImageProcessor": "nano.image_processing",
+    "NemotronNanoVLV2Processor": "nano.processing_nemotron_h_vl",
+    "NemotronParseConfig": "parse.configuration_nemotron_parse",
+    "NemotronParseForConditionalGeneration": "parse.modeling_nemotron_parse",
+    "NemotronParseImageProcessor": "parse.image_processing_nemotron_parse",
+    "NemotronParseProcessor": "parse.processing_nemotron_parse",
+    "RadioMBartPrefixForCausalLM": "parse.modeling_nemotron_parse",
+    "Reply": "chat.replies",
+    "register": "checkpoints.registration",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("demo", "documents", "video_io"):
+        return import_module(f".{name}", __name__)
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)

@@ -1,0 +1,1 @@
+"""Conversations that reuse their cache."""

@@ -1,0 +1,123 @@
+"""`nemotron-h-vl chat`: a line is a message or a command. Answers go to stdout, and everything else to stderr."""
+
+# Not pathlib, which raises on a name that is as long as a data URL.
+# ruff: noqa: PTH110, PTH111, PTH113, PTH207
+
+import glob
+import os
+import shlex
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from nemotron_h_vl.chat.conversation import THINK_FLAG, Conversation, with_flag
+from nemotron_h_vl.cli.answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
+from nemotron_h_vl.cli.attachments import attach
+from nemotron_h_vl.cli.loading import NanoCheckpoint
+from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
+
+HELP = """Type a message, or one of:
+  /attach FILE...     send images or videos with the next message
+  /detach             take them back
+  /think, /no_think   switch reasoning
+  /reset              start a new conversation
+  /help, /quit        Ctrl-D also leaves, and Ctrl-C stops an answer"""
+
+
+class Chat:
+    def __init__(self, args: Namespace, options: dict[str, Any]) -> None:
+        self.args, self.options = args, options
+        self.attached = [attach(file, options) for file in args.files]
+        checkpoint = NanoCheckpoint(args.model)
+        checkpoint.check_memory()
+        processor = checkpoint.load_processor()
+        self.conversation = Conversation(checkpoint.load_model(), processor, think=args.think or None, **options)
+
+    def handle(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if command == "/attach":
+            self.attached += [attach(file, self.options) for file in _file_names(rest.strip())]
+            report(f"{len(self.attached)} file(s) will go with the next message.")
+        elif line in ("/think", "/no_think"):
+            self.conversation.think = line == "/think"
+            report(f"Reasoning is {'on' if self.conversation.think else 'off'}.")
+        elif line == "/detach":
+            self.attached = []
+            report("No files are attached.")
+        elif line == "/reset":
+            self.attached, self.conversation.messages = [], []
+            report("This is a new conversation.")
+        elif line == "/help":
+            report(HELP)
+        elif command.startswith("/") and command[1:].isalpha() and command != "/think":
+            raise ValueError(f"{line!r} is not a command; /help lists them. Put a space first to send it as text.")
+        elif line.startswith(("/", "'/", '"/', "~/")) and os.path.isfile(os.path.expanduser(line.strip("'\""))):
+            self.handle(f"/attach {line}")  # dragged into the terminal
+        else:
+            self.answer(line)
+
+    def answer(self, text: str) -> None:
+        conversation, content = self.conversation, [*self.attached, {"type": "text", "text": text}]
+        # A flag in this message outranks the switch.
+        think = None if THINK_FLAG.search(text) or "/no_think" in text else conversation.think
+        messages = with_flag([*conversation.messages, {"role": "user", "content": content}], think)
+        thinking, start = is_thinking(conversation.processor, messages), time.perf_counter()
+        settings = generation_options(conversation.processor, thinking, self.args.max_new_tokens)
+        with explain_out_of_memory():
+            reply = conversation.ask(
+                content, think=thinking, video_pruning_rate=self.args.video_pruning_rate, **settings
+            )
+        self.attached, conversation.think = [], thinking
+        report(f"[{reply.prompt_tokens} tokens, {reply.reused_tokens} reused; {time.perf_counter() - start:.1f} s]")
+        if not reply.finished:
+            report(CUT_OFF)
+
+
+def run(args: Namespace, options: dict[str, Any]) -> None:
+    """At a terminal a mistake costs nothing. In a script it ends the run, since later lines may depend on it."""
+    chat, interactive = Chat(args, options), sys.stdin.isatty()
+    if interactive:
+        report(HELP)
+    for line in _lines(interactive):
+        try:
+            chat.handle(line)
+        except (*USER_ERRORS, KeyboardInterrupt) as error:
+            if not interactive or isinstance(error, BrokenPipeError):
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                report("\nStopped. That message is not part of the conversation.")
+            else:
+                report_error(error)
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with suppress(ImportError):
+            import_module("readline")  # gives `input` editing and a history
+    while True:
+        try:
+            line = input("> " if interactive else "").removeprefix("\ufeff").rstrip()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            report("\n/quit or Ctrl-D leaves.")
+            continue
+        if line in ("/quit", "/exit"):
+            return
+        if line:
+            yield line
+
+
+def _file_names(text: str) -> list[str]:
+    """One name as it stands, or several with a shell's quoting and wildcards."""
+    if not text:
+        raise ValueError("/attach needs the name of a file.")
+    names = [text] if os.path.exists(os.path.expanduser(text)) else shlex.split(text)
+    names = list(map(os.path.expanduser, names))
+    return [match for name in names for match in ([] if os.path.exists(name) else sorted(glob.glob(name))) or [name]]

@@ -1,0 +1,63 @@
+"""`nemotron-h-vl info`: versions, the device, and the kernels in use or why they are not."""
+
+import platform
+from argparse import Namespace
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from nemotron_h_vl.cli.loading import free_memory
+from nemotron_h_vl.ops.mamba_cuda import INSTALL_COMMANDS, describe_missing, missing_packages
+
+PACKAGES = (
+    "nemotron-h-vl",
+    "torch",
+    "transformers",
+    "timm",
+    "av",
+    "pillow-heif",
+    "bitsandbytes",
+    "triton",
+    *INSTALL_COMMANDS,
+    "flash-attn",
+)
+KERNELS = {"Mamba scan, step, norm": "mamba-ssm", "Mamba convolution": "causal-conv1d"}
+
+
+def run(args: Namespace, options: dict[str, Any]) -> None:
+    place, free = free_memory()
+    rows = {"Python": platform.python_version(), **{package: _version(package) for package in PACKAGES}}
+    rows["Device"] = f"{_device()}; {free / 1e9:.1f} GB of {place} free"
+    rows |= {operations: _kernel(package) for operations, package in KERNELS.items()}
+    rows["Attention"] = _attention()
+    for label, value in rows.items():
+        print(f"{label:<24}{value}")
+    if torch.cuda.is_available() and missing_packages():
+        print(f"\n{describe_missing()}")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _device() -> str:
+    if not torch.cuda.is_available():
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+
+
+def _kernel(package: str) -> str:
+    if not torch.cuda.is_available():
+        return f"torch, because {package} needs a CUDA device and there is none"
+    return f"torch, because {package} cannot be imported" if package in missing_packages() else package
+
+
+def _attention() -> str:
+    if not torch.cuda.is_available():
+        return "sdpa"
+    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
+    return "sdpa, on its flash kernel" if has_flash else "sdpa; this GPU or build of torch has no flash kernel"

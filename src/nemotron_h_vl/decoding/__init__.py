@@ -1,0 +1,1 @@
+"""The static step, its CUDA graph and speculative decoding, for every model."""

@@ -1,0 +1,96 @@
+"""A parsed document, and the JSON that stores it."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+from nemotron_h_vl.documents import rendering
+from nemotron_h_vl.documents.blocks import Block, read_blocks
+from nemotron_h_vl.documents.tables import Cell, Table
+
+FORMAT, FORMAT_VERSION = "nemotron-h-vl document", 1
+Record = TypeVar("Record", "Document", "Page", Block, Table, Cell)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """`output` is what the model wrote, untouched. A page that failed has an `error`, no blocks and a size of 0."""
+
+    number: int
+    width: int = 0
+    height: int = 0
+    dpi: float | None = None
+    blocks: tuple[Block, ...] = ()
+    output: str = ""
+    cut_off: bool = False
+    error: str | None = None
+
+    @classmethod
+    def from_output(
+        cls, output: str, width: int, height: int, *, number: int = 1, dpi: float | None = None, cut_off: bool = False
+    ) -> "Page":
+        """From the model's text, decoded with its special tokens, for an image of this size."""
+        blocks = read_blocks(output, width, height, cut_off)
+        return cls(number=number, width=width, height=height, dpi=dpi, blocks=blocks, output=output, cut_off=cut_off)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    source: str = ""
+    pages: tuple[Page, ...]
+
+    def to_markdown(self) -> str:
+        pages = (rendering.to_markdown(page.blocks, describe_loss(page)) for page in self.pages)
+        return "\n".join(text + "\n" for text in pages if text)
+
+    def to_html(self) -> str:
+        sections = (
+            f'<section id="page-{page.number:d}" data-size="{page.width:d} {page.height:d}">\n'
+            f"{rendering.to_html(page.blocks, describe_loss(page))}\n</section>"
+            for page in self.pages
+        )
+        return rendering.html_file(self.source, "\n".join(sections))
+
+    def to_json(self) -> str:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps(content, ensure_ascii=False, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Document":
+        try:
+            saved = json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"The text is not JSON: {error}. Pass a file's content, not its name.") from error
+        if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+            raise ValueError(f'The JSON lacks "format": "{FORMAT}". Pass what `parse` or `Document.to_json` wrote.')
+        if (version := saved.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"The document has format version {version!r}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade nemotron-h-vl."
+            )
+        try:
+            return _restore(Document, saved, pages=tuple(map(_restore_page, saved["pages"])))
+        except (LookupError, TypeError) as error:
+            raise ValueError(f"The document is damaged ({type(error).__name__}: {error}). Parse it again.") from error
+
+
+def describe_loss(page: Page) -> str | None:
+    """What a reader must be told, where the page's blocks are not all of it."""
+    if page.error is not None:
+        return f"Page {page.number} failed: {page.error}"
+    return f"Page {page.number} was cut off at the length limit." if page.cut_off else None
+
+
+def _restore_page(saved: Any) -> Page:
+    return _restore(Page, saved, blocks=tuple(map(_restore_block, saved["blocks"])))
+
+
+def _restore_block(saved: Any) -> Block:
+    if table := saved["table"]:
+        table = _restore(Table, table, cells=tuple(_restore(Cell, cell) for cell in table["cells"]))
+    return _restore(Block, saved, box=saved["box"] and tuple(saved["box"]), table=table)
+
+
+def _restore(kind: type[Record], saved: Any, **parts: Any) -> Record:
+    """Other keys are passed over, so that a later release can add some within a version."""
+    return kind(**{field.name: saved[field.name] for field in fields(kind)} | parts)

@@ -1,0 +1,1 @@
+"""All that leans on transformers' internals, or on differences between its releases."""

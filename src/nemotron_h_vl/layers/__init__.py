@@ -1,0 +1,1 @@
+"""What every decoder needs: the batch layout, the cache, attention and the head."""

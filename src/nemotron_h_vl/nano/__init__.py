@@ -1,0 +1,1 @@
+"""Nemotron Nano 2 VL: config, model and processor."""

@@ -1,0 +1,151 @@
+"""Images -> normalised tiles."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, ClassVar, TypedDict
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+from transformers import BatchFeature
+from transformers.image_processing_utils import BaseImageProcessor
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from nemotron_h_vl.hf.remote_code import SavesCode
+from nemotron_h_vl.media.images import Picture, each_image
+from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
+from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
+
+AUTO_MAP = {
+    "AutoImageProcessor": "image_processing.NemotronNanoVLV2ImageProcessor",
+    "AutoProcessor": "processing_nemotron_h_vl.NemotronNanoVLV2Processor",
+}
+
+
+class ImageSettings(TypedDict, total=False):
+    """What `from_pretrained` can override, with the limits."""
+
+    image_size: int
+    use_thumbnail: bool
+    norm_mean: Sequence[float]
+    norm_std: Sequence[float]
+    patch_size: int
+    downsample_ratio: float
+    for_vllm: bool
+
+
+ImageSettings.__annotations__.update(Limits.__annotations__)
+
+
+class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
+    """Stretches an image over at most `max_num_tiles` square tiles, and adds a thumbnail if there are several."""
+
+    model_input_names: ClassVar[list[str]] = ["pixel_values", "num_patches"]  # type: ignore[misc]
+    valid_kwargs = ImageSettings  # type: ignore[assignment]
+    _auto_class = "AutoImageProcessor"  # makes save_pretrained copy this code
+
+    def __init__(
+        self,
+        image_size: int = 512,
+        max_num_tiles: int = 12,
+        use_thumbnail: bool = True,
+        norm_mean: Sequence[float] = tuple(OPENAI_CLIP_MEAN),
+        norm_std: Sequence[float] = tuple(OPENAI_CLIP_STD),
+        patch_size: int = 16,
+        downsample_ratio: float = 0.5,
+        for_vllm: bool = False,
+        **other_saved_keys: Any,
+    ) -> None:
+        other_saved_keys.pop("num_image_token", None)  # follows from the sizes
+        limits = {name: other_saved_keys.pop(name, default) for name, default in asdict(Limits()).items()}
+        super().__init__(**other_saved_keys)
+        for name, value in limits.items():
+            setattr(self, name, value)
+        self.image_size, self.patch_size, self.downsample_ratio = image_size, patch_size, downsample_ratio
+        self.max_num_tiles, self.use_thumbnail = max_num_tiles, use_thumbnail
+        self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
+        self.for_vllm = for_vllm  # tiles are the same either way; the processor reads it, and it is saved here
+        tokens_per_tile(image_size, patch_size, downsample_ratio)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "for_vllm":
+            check_switch(name, value)
+        super().__setattr__(name, check_limit(name, value) if name in LIMIT_NAMES else value)
+
+    @property
+    def num_image_token(self) -> int:
+        """Tokens per tile."""
+        return tokens_per_tile(self.image_size, self.patch_size, self.downsample_ratio)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Settings that the published file does not have are saved only if they were changed."""
+        defaults = {name: value for name, value in asdict(Limits()).items() if name != "max_num_tiles"}
+        defaults["for_vllm"] = False
+        saved = {name: value for name, value in super().to_dict().items() if (name, value) not in defaults.items()}
+        return saved | {"auto_map": dict(AUTO_MAP)}
+
+    def limits(self, **of_call: Any) -> Limits:
+        """The limits in force for a call with these options."""
+        given = {name: value for name, value in of_call.items() if value is not None or name not in LIMIT_NAMES}
+        limits = Limits(**{name: getattr(self, name) for name in LIMIT_NAMES} | given)
+        limits.enforce(
+            "max_total_tiles", limits.max_num_tiles, f"max_num_tiles is {limits.max_num_tiles:,}", "lower max_num_tiles"
+        )
+        return limits
+
+    def preprocess(
+        self, images: Any, max_num_tiles: int | None = None, return_tensors: str | None = None, **other_limits: Any
+    ) -> BatchFeature:
+        """`pixel_values` (tiles, 3, size, size) for all images, and `num_patches`, the number of tiles of each."""
+        limits = self.limits(max_num_tiles=max_num_tiles, **other_limits)
+        pictures = [Picture(image, limits) for image in each_image(images)]
+        if not pictures:
+            raise ValueError("There are no images to process.")
+        total = sum(self.fewest_tiles(picture, limits) for picture in pictures)
+        limits.enforce("max_total_tiles", total, f"The images make {total:,} tiles", "lower max_num_tiles")
+        return BatchFeature(self.tile_pictures(pictures, limits), tensor_type=return_tensors)
+
+    def fewest_tiles(self, picture: Picture, limits: Limits) -> int:
+        """Whichever way EXIF turns it: some formats tell only once they are decoded."""
+        grids = (
+            choose_grid(*size, self.image_size, limits.max_num_tiles) for size in (picture.size, picture.size[::-1])
+        )
+        return min(grid.count_tiles(self.use_thumbnail) for grid in grids)
+
+    def tile_pictures(self, pictures: Sequence[Picture], limits: Limits) -> dict[str, Any]:
+        tiles = [self.cut_tiles(picture.read(), limits.max_num_tiles) for picture in pictures]
+        return {"pixel_values": torch.cat(tiles), "num_patches": [len(each) for each in tiles]}
+
+    def cut_tiles(self, rgb: np.ndarray, max_tiles: int) -> Tensor:
+        """(height, width, 3) -> normalised (tiles, 3, size, size), a channel at a time to spare memory."""
+        grid = choose_grid(rgb.shape[1], rgb.shape[0], self.image_size, max_tiles)
+        count, tiles = grid.columns * grid.rows, self.empty_tiles(grid.count_tiles(self.use_thumbnail))
+        for channel, (mean, std) in enumerate(zip(self.norm_mean, self.norm_std, strict=True)):
+            plane = torch.from_numpy(rgb[..., channel].astype(np.float32, order="C"))
+            if rgb.dtype == np.uint8:
+                plane /= 255
+            tiles[:count, channel] = self._resize(plane, grid)
+            if len(tiles) > count:
+                tiles[count:, channel] = self._resize(plane, Grid(1, 1))
+            tiles[:, channel].sub_(mean).div_(tiles.new_tensor([std]))
+        return tiles
+
+    def empty_tiles(self, count: int) -> Tensor:
+        return torch.empty(count, 3, self.image_size, self.image_size, dtype=torch.float32, device="cpu")
+
+    def _resize(self, plane: Tensor, grid: Grid) -> Tensor:
+        """As published: in float32, and neither rounded nor clamped, so values overshoot [0, 1]."""
+        size = (grid.rows * self.image_size, grid.columns * self.image_size)
+        resized = F.interpolate(plane[None, None], size, mode="bicubic", antialias=True, align_corners=False)
+        return rearrange(resized, "1 1 (r y) (q x) -> (r q) y x", r=grid.rows, q=grid.columns)
+
+    def count_image_tokens(self, width: int, height: int, max_num_tiles: int | None = None) -> int:
+        size = positive_integer("width", width), positive_integer("height", height)
+        grid = choose_grid(*size, self.image_size, self.limits(max_num_tiles=max_num_tiles).max_num_tiles)
+        return grid.count_tiles(self.use_thumbnail) * self.num_image_token
+
+    def largest_image_size(self, max_num_tiles: int | None = None) -> tuple[int, int]:
+        grid = fullest_grid(self.limits(max_num_tiles=max_num_tiles).max_num_tiles)
+        return grid.columns * self.image_size, grid.rows * self.image_size

@@ -1,0 +1,1 @@
+"""Operations on tensors: each in plain torch, and on faster back ends with the same signature."""

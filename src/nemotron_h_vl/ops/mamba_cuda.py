@@ -1,0 +1,152 @@
+"""The operations of `mamba_torch` on the kernels of mamba-ssm and causal-conv1d, imported on first use."""
+
+import functools
+import importlib
+import importlib.util
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from nemotron_h_vl.ops.mamba_torch import MambaOps, time_steps
+from nemotron_h_vl.ops.mamba_torch import convolve as convolve_in_torch
+
+# Neither package installs with a plain `pip install`: both import torch while building, and mamba-ssm would compile
+# and pull in a great deal that Mamba-2, which is written in Triton, does not need.
+INSTALL_COMMANDS = {
+    "mamba-ssm": "MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE pip install --no-deps --no-build-isolation "
+    "'mamba-ssm>=2.3.2'",
+    "causal-conv1d": "pip install --no-deps --no-build-isolation 'causal-conv1d>=1.7'",
+}
+BUILD_TOOLS_COMMAND = "pip install -U setuptools wheel ninja"
+
+
+# Filled by `missing_packages`. Plain attributes, because torch.compile cannot follow an import.
+_kernels = SimpleNamespace()
+
+
+def _load_mamba_ssm() -> None:
+    try:
+        importlib.import_module("mamba_ssm")
+    except ImportError:
+        # Its __init__ imports the compiled Mamba-1 extension. Register the package without running that file.
+        if (spec := importlib.util.find_spec("mamba_ssm")) is None:
+            raise
+        sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
+    _kernels.scan = importlib.import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
+    _kernels.step = importlib.import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update
+    _kernels.norm = importlib.import_module("mamba_ssm.ops.triton.layernorm_gated").rmsnorm_fn
+
+
+def _load_causal_conv1d() -> None:
+    package = importlib.import_module("causal_conv1d")
+    _kernels.convolve, _kernels.convolve_step = package.causal_conv1d_fn, package.causal_conv1d_update
+
+
+@functools.cache
+def missing_packages() -> dict[str, str]:
+    """Import the kernels. Returns the packages that cannot be imported, each with the reason."""
+    missing = {}
+    for package, load in (("causal-conv1d", _load_causal_conv1d), ("mamba-ssm", _load_mamba_ssm)):
+        try:
+            load()
+        except Exception as error:  # an extension built for another torch fails in many ways
+            missing[package] = f"{type(error).__name__}: {error}"
+    return missing
+
+
+def describe_missing() -> str:
+    """What is missing, why, and the commands that install it."""
+    missing = missing_packages()
+    reasons = [f"{package} cannot be imported ({reason})." for package, reason in missing.items()]
+    commands = [BUILD_TOOLS_COMMAND, *(INSTALL_COMMANDS[package] for package in missing)]
+    return "\n  ".join([f"{' '.join(reasons)} Install with:", *commands])
+
+
+def available_ops() -> MambaOps:
+    """The kernels of each package that is installed, and plain torch for the rest."""
+    ops = MambaOps()
+    if "mamba-ssm" not in missing_packages():
+        ops = replace(ops, scan=scan, step=step, gated_norm=gated_norm)
+    if "causal-conv1d" not in missing_packages():
+        ops = replace(ops, convolve=convolve, convolve_step=convolve_step)
+    return ops
+
+
+def _check_offsets(x: Tensor) -> None:
+    """The kernels compute offsets in 32 bits; past that they crash or return plausible wrong numbers."""
+    tokens, limit = x.shape[0] * x.shape[1], 2**31 // x.stride(1)
+    if tokens > limit:
+        raise ValueError(
+            f"The Mamba kernels take at most {limit} tokens (batch x length) in one call, not {tokens}. Use a smaller "
+            "batch, or run under torch.no_grad(), where long inputs are cut into slices."
+        )
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, samples: Tensor | None = None) -> Tensor:
+    _check_offsets(x)
+    kernel = functools.partial(_kernels.convolve, weight=weight, bias=bias, activation="silu")
+    if any(size % 8 for size in (x.shape[2], x.stride(0), x.stride(1), x.storage_offset())):
+        # Only the kernel for channel-first input takes any width, and it has no argument for history or samples.
+        if samples is not None:
+            return convolve_in_torch(x, weight, bias, history, samples)
+        whole: Tensor = kernel(torch.cat([history, x], dim=1).mT.contiguous())
+        return whole[..., history.shape[1] :].mT.contiguous()
+    y: Tensor = kernel(x.mT, initial_states=history.mT) if samples is None else kernel(x.mT, seq_idx=samples)
+    return y.mT
+
+
+def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
+    y: Tensor = _kernels.convolve_step(x, history.mT, weight, bias, activation="silu")
+    return y
+
+
+def scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    state: Tensor,
+    chunk_size: int,
+    samples: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    _check_offsets(x)
+    # The chunk size changes only rounding, and the kernels need a power of two that suits their matrix products.
+    chunk_size = max(16, 1 << (chunk_size - 1).bit_length())
+    start = {"initial_states": state} if samples is None else {"seq_idx": samples}
+    y, state = _kernels.scan(x, dt, A, B, C, chunk_size, D=D, **start, return_final_states=True)
+    return y, state
+
+
+def step(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    state: Tensor,
+    bias: Tensor,
+    limit: Sequence[float],
+) -> Tensor:
+    # The kernel can add the bias and apply softplus, but not a limit. It cannot do without a bias.
+    unlimited = limit[0] <= 0 and limit[1] == math.inf
+    if not unlimited:
+        dt, bias = time_steps(dt, bias, limit), torch.zeros_like(bias)
+    # Zero strides select its fast path for one value per head.
+    dt, A = dt[..., None].expand_as(x), A[:, None, None].expand(state.shape[1:])
+    D, bias = (each[:, None].expand(x.shape[1:]) for each in (D, bias))
+    y: Tensor = _kernels.step(state, x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=unlimited)
+    return y
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
+    _check_offsets(gate)
+    y: Tensor = _kernels.norm(x, weight, None, z=gate, eps=eps, group_size=group_size, norm_before_gate=False)
+    return y

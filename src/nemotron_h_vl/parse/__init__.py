@@ -1,0 +1,1 @@
+"""Nemotron 3.5 Parse: config, model and processor."""

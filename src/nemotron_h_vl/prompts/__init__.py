@@ -1,0 +1,1 @@
+"""Chat messages, control tokens and the options of a processor."""

@@ -1,0 +1,1 @@
+"""The C-RADIO vision encoder."""
