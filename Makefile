@@ -3,10 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 MAMBA_SSM := MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation 'mamba-ssm>=2.3.2'
 OLDEST_TRANSFORMERS := 5.17.0
-VLLM_VERSIONS ?= 0.35.0 0.33.0
+VLLM_VERSIONS ?= 0.36.0 0.33.0
 VLLM_FOLDER ?= .venv
 
-.PHONY: tools demo test test-oldest test-gpu test-vllm kernels lint bench bench-parts
+.PHONY: tools demo test test-quick test-oldest test-gpu test-vllm kernels lint bench bench-parts
 
 demo: .venv/.package
 	$(BIN)/nemotron-h-vl ask "What is in the picture?" src/nemotron_h_vl/demo/scene.png --model demo
@@ -15,6 +15,9 @@ tools: .venv/.test-tools .venv/.kernel-sources .venv/transformers-$(OLDEST_TRANS
 
 test: .venv/.test-tools .venv/.kernel-sources
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: .venv/.test-tools
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # The kernels and the installation do not depend on the release of transformers.
 test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
