@@ -14,7 +14,7 @@ from support import ROOT, clip, picture, put_in_hub_cache, run_python
 from support.video_samples import write_video
 
 from nemotron_h_vl import demo
-from nemotron_h_vl.cli import loading
+from nemotron_h_vl.checkpoints import finding
 from nemotron_h_vl.cli.main import DEFAULT_MODEL, main
 
 COMMAND = ("-c", "from nemotron_h_vl.cli.main import main; raise SystemExit(main())")
@@ -35,6 +35,7 @@ def test_ask_prints_only_the_answer_to_stdout(drawing, capsys, device):
     assert main(["ask", "What colour is the triangle?", drawing, "--model", "demo"]) == 0
     output = capsys.readouterr()
     assert output.out == "Red.\n"
+    assert output.err.count(f"Loading {demo.CHECKPOINT}\n") == 1
     assert "1 image(s)" in output.err
     assert device == "any" or "on cuda" in output.err
 
@@ -70,7 +71,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_pa
     shutil.copy(ROOT / "config.json", tmp_path)
     (limit := tmp_path / "memory.max").write_text("max\n" if limited_by == "machine" else "16000000000\n")
     memory = SimpleNamespace(available=16e9 if limited_by == "machine" else 500e9)
-    monkeypatch.setattr(loading, "CGROUP_MEMORY_LIMIT", limit)
+    monkeypatch.setattr("nemotron_h_vl.checkpoints.memory.CGROUP_MEMORY_LIMIT", limit)
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert main(["ask", "What?", "--model", str(tmp_path)]) == 1
@@ -197,7 +198,7 @@ def test_a_scripted_chat_stops_at_a_mistake(monkeypatch, capsys):
 
 
 def test_tiles_needs_no_model_and_draws_the_grid(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loading, "snapshot_download", lambda *_, **__: pytest.fail("downloaded"))
+    monkeypatch.setattr(finding, "snapshot_download", lambda *_, **__: pytest.fail("downloaded"))
     Image.new("RGB", (640, 480), "white").save(file := str(tmp_path / "a.png"))
     assert main(["tiles", file, "--output", str(tmp_path / "grid.png")]) == 0
     assert re.search("4 x 3.*\ntiles +13.*\ntokens +3328\n", capsys.readouterr().out)

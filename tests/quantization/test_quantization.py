@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.cli import loading
+from nemotron_h_vl.checkpoints import loading
 from nemotron_h_vl.cli.main import main
 from nemotron_h_vl.quantization import linear
 from nemotron_h_vl.quantization.linear import PackedLinear

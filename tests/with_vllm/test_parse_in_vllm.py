@@ -11,8 +11,8 @@ from support import data_url, encoded, parse_checkpoints, picture, says
 from support.drawn_pages import write_pdf
 from transformers import AutoModel, AutoProcessor
 
+from nemotron_h_vl.cli.logprob_client import read_answer
 from nemotron_h_vl.cli.main import main
-from nemotron_h_vl.cli.server import read_answer
 from nemotron_h_vl.parse.processing_nemotron_parse import DEFAULT_PROMPT
 
 PAGES = {"aligned": picture(1, 128, 96), "shrunk": picture(2, 500, 700), "strip": picture(3, 150, 9)}

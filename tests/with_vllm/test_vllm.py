@@ -13,8 +13,8 @@ from support.video_samples import frame_numbers, write_video
 from transformers import AutoModel, AutoProcessor
 
 from nemotron_h_vl.cli.compare import judge
+from nemotron_h_vl.cli.logprob_client import read_answer
 from nemotron_h_vl.cli.main import main
-from nemotron_h_vl.cli.server import read_answer
 
 IMAGE, VIDEO = (checkpoints.VOCABULARY[token] for token in ("<image>", "<video>"))
 CHECKPOINT_TILES, CHECKPOINT_RATE = 6, 0.7

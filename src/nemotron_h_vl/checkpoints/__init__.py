@@ -1,1 +1,1 @@
-"""Finding, registering and exporting checkpoints."""
+"""Finding, registering, loading and exporting checkpoints. Progress is logged at the INFO level."""

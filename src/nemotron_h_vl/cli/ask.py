@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.cli.answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from nemotron_h_vl.cli.attachments import attach
-from nemotron_h_vl.cli.loading import NanoCheckpoint
 from nemotron_h_vl.cli.output import report
 
 

@@ -15,9 +15,9 @@ from importlib import import_module
 from typing import Any
 
 from nemotron_h_vl.chat.conversation import THINK_FLAG, Conversation, with_flag
+from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.cli.answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from nemotron_h_vl.cli.attachments import attach
-from nemotron_h_vl.cli.loading import NanoCheckpoint
 from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
 
 HELP = """Type a message, or one of:

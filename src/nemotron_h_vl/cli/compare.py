@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any, NamedTuple
 
 from nemotron_h_vl.cli.json_lines import read_objects
-from nemotron_h_vl.cli.server import Answer, Server, Step, Token
+from nemotron_h_vl.cli.logprob_client import Answer, LogprobClient, Step, Token
 
 RECORD_KEYS = {"name", "request", "for_vllm", "image_token_id", "video_token_id"}
 RECORD_KEYS |= {"prompt_tokens", "prompt_token_ids", "token_ids", "top_logprobs"}
@@ -23,7 +23,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
                 f"{args.reference}, line {line} has no {min(missing)!r}. Give a file that `nemotron-h-vl reference` "
                 "wrote."
             )
-    server, failed = Server(args.url, args.served_model_name, args.timeout), []
+    server, failed = LogprobClient(args.url, args.served_model_name, args.timeout), []
     for record in records.values():
         try:
             verdict = judge(record, server.ask(record["request"], len(record["top_logprobs"][0])), args.tolerance)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nemotron_h_vl.cli.loading import free_memory
+from nemotron_h_vl.checkpoints.memory import free_memory
 from nemotron_h_vl.ops.mamba_cuda import INSTALL_COMMANDS, describe_missing, missing_packages
 
 PACKAGES = (

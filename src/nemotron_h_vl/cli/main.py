@@ -5,12 +5,11 @@ import math
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from nemotron_h_vl.cli.output import USER_ERRORS, report_error, report_warning
+from nemotron_h_vl.cli.output import USER_ERRORS, report_error, reporting
 from nemotron_h_vl.media.limits import Limits
 
 DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
@@ -196,8 +195,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = {name: value for name in (*MEDIA_FLAGS, *LIMIT_FLAGS) if (value := getattr(args, name, None))}
     try:
         # Imported late, because torch takes seconds to import and --help should not.
-        with warnings.catch_warnings():
-            warnings.showwarning = report_warning
+        with reporting():
             import_module(f".{args.command}", __package__).run(args, options)
     except KeyboardInterrupt:
         return 130

@@ -8,12 +8,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nemotron_h_vl.cli.loading import ParseCheckpoint
+from nemotron_h_vl.checkpoints.loading import ParseCheckpoint
+from nemotron_h_vl.checkpoints.staging import SHORT_NAME, check_destination, staged
 from nemotron_h_vl.cli.main import DEFAULT_PARSE_MODEL
 from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error, report_warning
 from nemotron_h_vl.cli.parse_outputs import SUFFIXES, output_names, write_output
 from nemotron_h_vl.cli.progress import Progress
-from nemotron_h_vl.cli.staging import SHORT_NAME, check_destination, staged
 from nemotron_h_vl.documents import Document, Page
 from nemotron_h_vl.documents.page_files import name_of, open_pages
 from nemotron_h_vl.documents.parsers import ModelParser, Parser, ServerParser, failed_page, parse_pages

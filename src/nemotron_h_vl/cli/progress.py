@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from nemotron_h_vl.cli.staging import staged
+from nemotron_h_vl.checkpoints.staging import staged
 from nemotron_h_vl.documents import Document, Page
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from transformers import BatchFeature, GenerationConfig
 
+from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
+from nemotron_h_vl.checkpoints.staging import check_destination, staged
 from nemotron_h_vl.cli.answering import explain_out_of_memory
 from nemotron_h_vl.cli.cases import make_request
 from nemotron_h_vl.cli.json_lines import read_objects
-from nemotron_h_vl.cli.loading import NanoCheckpoint
 from nemotron_h_vl.cli.output import USER_ERRORS, report
-from nemotron_h_vl.cli.staging import check_destination, staged
 from nemotron_h_vl.layers.pruning import count_kept
 from nemotron_h_vl.media.limits import LIMIT_NAMES
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.cli.attachments import attach
-from nemotron_h_vl.cli.loading import NanoCheckpoint
 from nemotron_h_vl.cli.output import report
 from nemotron_h_vl.layers.pruning import count_kept, measure_change, select_tokens
 from nemotron_h_vl.media.images import Picture

@@ -11,7 +11,7 @@ from support.modelopt_exports import make_export, settings, write
 from transformers import AutoConfig, AutoModel, AutoProcessor
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2, NemotronNanoVLV2Processor
-from nemotron_h_vl.cli import loading
+from nemotron_h_vl.checkpoints import finding
 from nemotron_h_vl.cli.main import main
 
 USE = """
@@ -83,7 +83,7 @@ def test_a_repo_id_is_exported_as_real_files(published, tmp_path, monkeypatch):
                 (snapshot / path.name).symlink_to(path)
         return snapshot
 
-    monkeypatch.setattr(loading, "snapshot_download", download)
+    monkeypatch.setattr(finding, "snapshot_download", download)
     assert export("owner/name", tmp_path / "out") == 0
     assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())
     assert not AutoModel.from_pretrained(tmp_path / "out").config.for_vllm

@@ -22,7 +22,7 @@ class Answer(NamedTuple):
     steps: list[Step]
 
 
-class Server(Client):
+class LogprobClient(Client):
     def ask(self, request: dict[str, Any], top: int) -> Answer:
         return read_answer(self.complete(request | GREEDY | WITH_IDS | {"top_logprobs": top}))
 

@@ -24,8 +24,10 @@ def staged(destination: Path, overwrite: bool) -> Iterator[Path]:
     """A path beside the destination, so on the same disk. If the block succeeds, it is renamed into place."""
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{destination.name[:SHORT_NAME]}.", dir=destination.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+    prefix = f".{destination.name[:SHORT_NAME]}."
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as scratch:
+        new = Path(scratch, "new")
+        old = Path(scratch, "old")
         yield new
         check_destination(destination, overwrite)  # something may have appeared there meanwhile
         try:
