@@ -12,8 +12,8 @@ import torch
 from measure import describe, in_new_process, median_seconds, peak_bytes
 from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 
-from nemotron_h_vl.hybrid.mamba import select_ops
 from nemotron_h_vl.ops import mamba_torch
+from nemotron_h_vl.ops.mamba_backends import select_ops
 
 HEADS, HEAD_DIM, GROUPS, STATE, CHUNK = 128, 80, 8, 128, 128
 

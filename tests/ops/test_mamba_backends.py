@@ -12,8 +12,7 @@ import torch
 from support import ROOT, run_python, text_ids
 from transformers import AutoModelForCausalLM
 
-from nemotron_h_vl.hybrid import mamba
-from nemotron_h_vl.ops import mamba_cuda, mamba_torch
+from nemotron_h_vl.ops import mamba_backends, mamba_cuda, mamba_torch
 
 # `make test` puts mamba-ssm here, out of the way of transformers, whose own NemotronH is an oracle in other tests.
 KERNEL_SOURCES = Path(sys.prefix) / "kernel-sources"
@@ -54,7 +53,7 @@ def without(monkeypatch):
 
     def forget():
         mamba_cuda.missing_packages.cache_clear()
-        mamba.select_ops.cache_clear()
+        mamba_backends.select_ops.cache_clear()
 
     def remove(*packages):
         for package in ("mamba_ssm", "causal_conv1d"):
@@ -82,7 +81,7 @@ def test_cuda_on_a_cpu_is_an_error(without, model):
 def test_auto_on_a_gpu_warns_once_and_keeps_the_kernels_that_it_has(without):
     without("causal_conv1d")
     with pytest.warns(UserWarning, match=r"pip install .*causal-conv1d") as caught:
-        ops, _ = (mamba.select_ops("auto", "cuda") for _ in range(2))
+        ops, _ = (mamba_backends.select_ops("auto", "cuda") for _ in range(2))
     assert (len(caught), ops.scan, ops.convolve) == (1, mamba_cuda.scan, mamba_torch.convolve)
 
 
@@ -90,7 +89,7 @@ def test_auto_on_a_gpu_warns_once_and_keeps_the_kernels_that_it_has(without):
 def test_torch_is_chosen_without_a_word_where_it_is_expected(without, backend, device):
     without("mamba_ssm", "causal_conv1d")
     with warnings.catch_warnings(action="error"):
-        assert mamba.select_ops(backend, device) == mamba_torch.MambaOps()
+        assert mamba_backends.select_ops(backend, device) == mamba_backends.MambaOps()
 
 
 def test_a_call_that_would_wrap_32_bit_offsets_is_refused():

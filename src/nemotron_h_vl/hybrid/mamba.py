@@ -2,8 +2,6 @@
 
 import functools
 import math
-import os
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -13,26 +11,8 @@ from transformers import initialization as init
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.layers.cache import LayerCache
 from nemotron_h_vl.layers.padding import Span
-from nemotron_h_vl.ops.mamba_cuda import available_ops, describe_missing, missing_packages
-from nemotron_h_vl.ops.mamba_torch import MambaOps, time_steps
-
-
-@functools.cache
-def select_ops(backend: str, device_type: str) -> MambaOps:
-    """The operations for a value of `mamba_backend`. Cached, so the warning comes once."""
-    if backend == "torch" or (backend == "auto" and device_type != "cuda"):
-        return MambaOps()
-    if backend == "auto":
-        if missing_packages():
-            warnings.warn(f"The Mamba layers fall back on slower torch code: {describe_missing()}", stacklevel=1)
-    elif missing_packages():
-        raise ImportError(f"mamba_backend='cuda' needs its kernels: {describe_missing()}")
-    elif device_type not in ("cuda", "meta") and os.environ.get("TRITON_INTERPRET") != "1":
-        raise ValueError(
-            f"mamba_backend='cuda' cannot run a layer that is on {device_type!r}. Move the model to a GPU, or use "
-            "mamba_backend='auto'."
-        )
-    return available_ops()
+from nemotron_h_vl.ops.mamba_backends import MambaOps, select_ops
+from nemotron_h_vl.ops.mamba_torch import time_steps
 
 
 # These two are called as modules, with the operation as an argument, so that offloading hooks fetch their weights.

@@ -15,7 +15,7 @@ from nemotron_h_vl.hf.distributed import is_sharded
 from nemotron_h_vl.hybrid.cache import NemotronHCache, given_hybrid_cache
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.hybrid.generation import HybridGenerationMixin
-from nemotron_h_vl.hybrid.mamba import CausalConv1d, MambaMixer, select_ops
+from nemotron_h_vl.hybrid.mamba import CausalConv1d, MambaMixer
 from nemotron_h_vl.layers.attention import attend_to_past
 from nemotron_h_vl.layers.cache import LayerCache
 from nemotron_h_vl.layers.head import logits_and_loss, mean_loss
@@ -23,6 +23,7 @@ from nemotron_h_vl.layers.packing import find_samples
 from nemotron_h_vl.layers.padding import Compaction, Span, live_positions
 from nemotron_h_vl.ops.cross_entropy import next_token_targets
 from nemotron_h_vl.ops.linear_cpu import fast_products
+from nemotron_h_vl.ops.mamba_backends import select_ops
 
 # Without gradients, a larger input (batch x length) runs in slices. That bounds the memory for activations, and
 # keeps the kernels' 32-bit offsets from wrapping.

@@ -5,15 +5,14 @@ import importlib
 import importlib.util
 import math
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from nemotron_h_vl.ops.mamba_torch import MambaOps, time_steps
 from nemotron_h_vl.ops.mamba_torch import convolve as convolve_in_torch
+from nemotron_h_vl.ops.mamba_torch import time_steps
 
 # Neither package installs with a plain `pip install`: both import torch while building, and mamba-ssm would compile
 # and pull in a great deal that Mamba-2, which is written in Triton, does not need.
@@ -34,7 +33,8 @@ def _load_mamba_ssm() -> None:
         importlib.import_module("mamba_ssm")
     except ImportError:
         # Its __init__ imports the compiled Mamba-1 extension. Register the package without running that file.
-        if (spec := importlib.util.find_spec("mamba_ssm")) is None:
+        spec = importlib.util.find_spec("mamba_ssm")
+        if spec is None:
             raise
         sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
     _kernels.scan = importlib.import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
@@ -44,14 +44,17 @@ def _load_mamba_ssm() -> None:
 
 def _load_causal_conv1d() -> None:
     package = importlib.import_module("causal_conv1d")
-    _kernels.convolve, _kernels.convolve_step = package.causal_conv1d_fn, package.causal_conv1d_update
+    _kernels.convolve = package.causal_conv1d_fn
+    _kernels.convolve_step = package.causal_conv1d_update
 
 
 @functools.cache
 def missing_packages() -> dict[str, str]:
     """Import the kernels. Returns the packages that cannot be imported, each with the reason."""
     missing = {}
-    for package, load in (("causal-conv1d", _load_causal_conv1d), ("mamba-ssm", _load_mamba_ssm)):
+    # In this order, because mamba-ssm looks for causal-conv1d when it is imported.
+    loaders = {"causal-conv1d": _load_causal_conv1d, "mamba-ssm": _load_mamba_ssm}
+    for package, load in loaders.items():
         try:
             load()
         except Exception as error:  # an extension built for another torch fails in many ways
@@ -67,19 +70,10 @@ def describe_missing() -> str:
     return "\n  ".join([f"{' '.join(reasons)} Install with:", *commands])
 
 
-def available_ops() -> MambaOps:
-    """The kernels of each package that is installed, and plain torch for the rest."""
-    ops = MambaOps()
-    if "mamba-ssm" not in missing_packages():
-        ops = replace(ops, scan=scan, step=step, gated_norm=gated_norm)
-    if "causal-conv1d" not in missing_packages():
-        ops = replace(ops, convolve=convolve, convolve_step=convolve_step)
-    return ops
-
-
 def _check_offsets(x: Tensor) -> None:
     """The kernels compute offsets in 32 bits; past that they crash or return plausible wrong numbers."""
-    tokens, limit = x.shape[0] * x.shape[1], 2**31 // x.stride(1)
+    tokens = x.shape[0] * x.shape[1]
+    limit = 2**31 // x.stride(1)
     if tokens > limit:
         raise ValueError(
             f"The Mamba kernels take at most {limit} tokens (batch x length) in one call, not {tokens}. Use a smaller "
@@ -87,17 +81,26 @@ def _check_offsets(x: Tensor) -> None:
         )
 
 
+def _is_aligned(x: Tensor) -> bool:
+    """Whether causal-conv1d's kernel for channel-last input can read x (b, l, c)."""
+    sizes = (x.shape[2], x.stride(0), x.stride(1), x.storage_offset())
+    return all(size % 8 == 0 for size in sizes)
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, samples: Tensor | None = None) -> Tensor:
     _check_offsets(x)
-    kernel = functools.partial(_kernels.convolve, weight=weight, bias=bias, activation="silu")
-    if any(size % 8 for size in (x.shape[2], x.stride(0), x.stride(1), x.storage_offset())):
-        # Only the kernel for channel-first input takes any width, and it has no argument for history or samples.
-        if samples is not None:
-            return convolve_in_torch(x, weight, bias, history, samples)
-        whole: Tensor = kernel(torch.cat([history, x], dim=1).mT.contiguous())
-        return whole[..., history.shape[1] :].mT.contiguous()
-    y: Tensor = kernel(x.mT, initial_states=history.mT) if samples is None else kernel(x.mT, seq_idx=samples)
-    return y.mT
+    kernel: Callable[..., Tensor] = functools.partial(_kernels.convolve, weight=weight, bias=bias, activation="silu")
+    if _is_aligned(x):
+        if samples is None:
+            return kernel(x.mT, initial_states=history.mT).mT
+        return kernel(x.mT, seq_idx=samples).mT
+
+    # Only the kernel for channel-first input takes any width, and it has no argument for history or samples.
+    if samples is not None:
+        return convolve_in_torch(x, weight, bias, history, samples)
+    channel_first = torch.cat([history, x], dim=1).mT.contiguous()
+    y = kernel(channel_first)[..., history.shape[1] :]
+    return y.mT.contiguous()
 
 
 def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
@@ -118,7 +121,8 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     _check_offsets(x)
     # The chunk size changes only rounding, and the kernels need a power of two that suits their matrix products.
-    chunk_size = max(16, 1 << (chunk_size - 1).bit_length())
+    next_power_of_two = 1 << (chunk_size - 1).bit_length()
+    chunk_size = max(16, next_power_of_two)
     start = {"initial_states": state} if samples is None else {"seq_idx": samples}
     y, state = _kernels.scan(x, dt, A, B, C, chunk_size, D=D, **start, return_final_states=True)
     return y, state
@@ -138,10 +142,13 @@ def step(
     # The kernel can add the bias and apply softplus, but not a limit. It cannot do without a bias.
     unlimited = limit[0] <= 0 and limit[1] == math.inf
     if not unlimited:
-        dt, bias = time_steps(dt, bias, limit), torch.zeros_like(bias)
+        dt = time_steps(dt, bias, limit)
+        bias = torch.zeros_like(bias)
     # Zero strides select its fast path for one value per head.
-    dt, A = dt[..., None].expand_as(x), A[:, None, None].expand(state.shape[1:])
-    D, bias = (each[:, None].expand(x.shape[1:]) for each in (D, bias))
+    dt = dt[..., None].expand_as(x)
+    A = A[:, None, None].expand(state.shape[1:])
+    D = D[:, None].expand(x.shape[1:])
+    bias = bias[:, None].expand(x.shape[1:])
     y: Tensor = _kernels.step(state, x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=unlimited)
     return y
 

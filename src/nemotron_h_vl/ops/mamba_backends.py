@@ -1,0 +1,92 @@
+"""Choose the operations of a Mamba-2 layer: kernels where they can run, and plain torch elsewhere."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from torch import Tensor
+
+from nemotron_h_vl.ops.mamba_cuda import convolve as convolve_on_cuda
+from nemotron_h_vl.ops.mamba_cuda import convolve_step as convolve_step_on_cuda
+from nemotron_h_vl.ops.mamba_cuda import describe_missing, missing_packages
+from nemotron_h_vl.ops.mamba_cuda import gated_norm as gated_norm_on_cuda
+from nemotron_h_vl.ops.mamba_cuda import scan as scan_on_cuda
+from nemotron_h_vl.ops.mamba_cuda import step as step_on_cuda
+from nemotron_h_vl.ops.mamba_torch import convolve, convolve_step, gated_norm, scan, step
+
+
+# `mamba_torch` defines each operation, and gives the shapes.
+class Convolve(Protocol):
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, samples: Tensor | None = None
+    ) -> Tensor: ...
+
+
+class Scan(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor,
+        state: Tensor,
+        chunk_size: int,
+        samples: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+ConvolveStep = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+Step = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Sequence[float]], Tensor]
+GatedNorm = Callable[[Tensor, Tensor, Tensor, int, float], Tensor]
+
+
+@dataclass(frozen=True)
+class MambaOps:
+    """A back end. Whatever it does not replace runs in plain torch."""
+
+    convolve: Convolve = convolve
+    convolve_step: ConvolveStep = convolve_step
+    scan: Scan = scan
+    step: Step = step
+    gated_norm: GatedNorm = gated_norm
+
+
+@functools.cache
+def select_ops(backend: str, device_type: str) -> MambaOps:
+    """The operations for a value of `mamba_backend`. Cached, so the warning comes once."""
+    if backend == "torch":
+        return MambaOps()
+    if backend == "cuda":
+        _require_kernels(device_type)
+        return _installed_kernels()
+    if device_type != "cuda":
+        return MambaOps()
+    if missing_packages():
+        warnings.warn(f"The Mamba layers fall back on slower torch code: {describe_missing()}", stacklevel=1)
+    return _installed_kernels()
+
+
+def _require_kernels(device_type: str) -> None:
+    if missing_packages():
+        raise ImportError(f"mamba_backend='cuda' needs its kernels: {describe_missing()}")
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if device_type not in ("cuda", "meta") and not is_interpreted:
+        raise ValueError(
+            f"mamba_backend='cuda' cannot run a layer that is on {device_type!r}. Move the model to a GPU, or use "
+            "mamba_backend='auto'."
+        )
+
+
+def _installed_kernels() -> MambaOps:
+    """The kernels of each package that is installed, and plain torch for the rest."""
+    ops = MambaOps()
+    if "mamba-ssm" not in missing_packages():
+        ops = replace(ops, scan=scan_on_cuda, step=step_on_cuda, gated_norm=gated_norm_on_cuda)
+    if "causal-conv1d" not in missing_packages():
+        ops = replace(ops, convolve=convolve_on_cuda, convolve_step=convolve_step_on_cuda)
+    return ops
