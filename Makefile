@@ -43,18 +43,18 @@ lint: .venv/.test-tools
 	$(BIN)/mypy src checkout.py
 
 bench: .venv/.test-tools
-	$(BIN)/python benchmarks/$$($(BIN)/python -c 'import torch; print("gpu" if torch.cuda.is_available() else "cpu")').py --write
+	$(BIN)/python -m benchmarks cpu --write
 
 bench-parts: .venv/.test-tools
-	$(BIN)/python benchmarks/scan.py
-	$(BIN)/python benchmarks/photograph.py
-	$(BIN)/python benchmarks/pruning.py
-	$(BIN)/python benchmarks/second_question.py
-	$(BIN)/python benchmarks/video_memory.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/whole_model.py
-	$(BIN)/python benchmarks/parse.py drafts
-	$(BIN)/python benchmarks/parse.py pages
+	$(BIN)/python -m benchmarks scan
+	$(BIN)/python -m benchmarks photograph
+	$(BIN)/python -m benchmarks pruning
+	$(BIN)/python -m benchmarks second-question
+	$(BIN)/python -m benchmarks video-memory
+	$(BIN)/python -m benchmarks training
+	$(BIN)/python -m benchmarks whole-model
+	$(BIN)/python -m benchmarks parse speculative
+	$(BIN)/python -m benchmarks parse pages
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv

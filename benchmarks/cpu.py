@@ -1,135 +1,129 @@
-"""The slice `M-M*-` and the tower in bfloat16 on a CPU, beside transformers, llama.cpp and the bare matrix products.
+"""The slice `M-M*-` and the vision encoder in bfloat16 on a CPU, beside transformers and torch's matrix products.
 
-python benchmarks/cpu.py [--write]
+"torch's products alone" leaves out all the model's other work. It is not the hardware's limit: in decoding, torch reads
+the weights at about a third of the memory's speed on a Xeon.
 """
 
 import argparse
-import statistics
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from decoding import random_ids, time_copying, time_generate
-from llama_cpp import llama_bench
-from measure import clock, describe, median_seconds
-from peers import language_peer, tower_peer
-from products import CPU, products_of
-from report import publish
-from transformers import CompileConfig
+from transformers import CompileConfig, PreTrainedModel
 
+from benchmarks.common.generation import time_copying, time_streamed_step
+from benchmarks.common.inputs import random_ids
+from benchmarks.common.measure import CPU, describe, median_seconds, medians, seconds_of
+from benchmarks.common.models import NARROW_LAYERS, SLICE, random_language_model
+from benchmarks.common.peers import language_peer, vision_peer
+from benchmarks.common.products import attention_call, products_of
+from benchmarks.common.report import markdown_table, write_to_docs
 from nemotron_h_vl import NemotronH_Nano_VL_V2_Config
-from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.hybrid.modeling_nemotron_h import NemotronHForCausalLM
 from nemotron_h_vl.ops.linear_cpu import has_matrix_unit
 from nemotron_h_vl.radio.modeling_radio import RADIOModel
 
-PROMPT, STEPS, REPEATS = 512, 16, 5
-NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-NARROW |= {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
-Row = dict[str, str]
+PROMPT = 512
+STEPS = 16
+REPEATS = 5
+HEADER = ["", "This model", "transformers", "torch's products alone", "Share of that"]
+Row = list[str]
 
 
-def language_model(dtype: torch.dtype, **sizes: Any) -> Any:
-    return NemotronHForCausalLM._from_config(NemotronHConfig(vocab_size=8192, **sizes), dtype=dtype).eval()
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--write", action="store_true", help="put the table in docs/benchmarks.md")
 
 
-def attention_inputs(heads: int, key_heads: int, size: int, queries: int, keys: int) -> list[torch.Tensor]:
-    shapes = [(heads, queries), (key_heads, keys), (key_heads, keys)]
-    return [torch.randn(1, *shape, size, dtype=torch.bfloat16) for shape in shapes]
+@torch.no_grad()
+def run(args: argparse.Namespace) -> None:
+    rows = [*slice_rows(), vision_row(), *overhead_rows()]
+    text = f"{describe(CPU)}.\n\n{markdown_table(HEADER, rows)}"
+    print(text)
+    if args.write:
+        name = "cpu with a bfloat16 unit" if has_matrix_unit(torch.bfloat16) else "cpu without a bfloat16 unit"
+        write_to_docs(name, text)
 
 
-def time_peer(function: Any) -> float:
-    """Once, where bfloat16 is emulated and a run takes minutes."""
-    if has_matrix_unit(torch.bfloat16):
-        return median_seconds([function], CPU, REPEATS)[0]
-    start = clock(CPU)
-    function()
-    return clock(CPU) - start
+def slice_rows() -> list[Row]:
+    model = random_language_model(CPU, torch.bfloat16, hybrid_override_pattern=SLICE)
+    peer = language_peer(model)
+    return [prefill_row(model, peer), decoding_row(model, peer), copying_row(model)]
 
 
-def rates(name: str, count: int, ours: float, peer: float, llama: float | None, limit: float) -> Row:
-    times = {"This model": ours, "transformers": peer, "llama.cpp": llama, "Limit": limit}
-    cells = {column: f"{count / seconds:.3g}" for column, seconds in times.items() if seconds}
-    return {"": name, **cells, "Share of it": f"{limit / ours:.0%}"}
-
-
-def slice_rows() -> tuple[list[Row], str | None]:
-    model, ids = language_model(torch.bfloat16, hybrid_override_pattern="M-M*-"), random_ids(1, PROMPT, CPU)
-    peer, config = language_peer(model), model.config
-    heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-    build, llama_prefill, llama_step = llama_bench(model, PROMPT, STEPS) or (None, None, None)
-
+def prefill_row(model: NemotronHForCausalLM, peer: PreTrainedModel) -> Row:
+    ids = random_ids(1, PROMPT, CPU)
     prefill = partial(model.generate, ids, max_new_tokens=1)
-    products = products_of(model, prefill, [(*attention_inputs(*heads, PROMPT, PROMPT), True)])
-    ours, limit = median_seconds([prefill, products], CPU, REPEATS)
+    attention = attention_call(*head_sizes(model), queries=PROMPT, keys=PROMPT, is_causal=True)
+    products = products_of(model, prefill, [attention])
+    ours, products_alone = median_seconds([prefill, products], CPU, REPEATS)
     theirs = time_peer(partial(peer.generate, ids, max_new_tokens=1))
-    rows = [rates(f"Prefill of {PROMPT}, tokens/s", PROMPT, ours, theirs, llama_prefill, limit)]
-
-    # From a short prompt, as in llama-bench.
-    products = products_of(model, partial(model, ids[:, :1]), [(*attention_inputs(*heads, 1, STEPS), False)])
-    rounds = [
-        [
-            *(time_generate(each, STEPS, input_ids=ids[:, :2]).step for each in (model, peer)),
-            *median_seconds([products], CPU, STEPS),
-        ]
-        for _ in range(REPEATS)
-    ]
-    ours, theirs, limit = map(statistics.median, zip(*rounds, strict=True))
-    rows.append(rates("Decoding, tokens/s", 1, ours, theirs, llama_step, limit))
-
-    plain, lookup = time_copying(model, 100), time_copying(model, 100, prompt_lookup_num_tokens=10)
-    rows.append(
-        {
-            "": "Copying, with lookup of 10, tokens/s",
-            "This model": f"{1 / lookup:.3g} ({plain / lookup:.1f} times plain)",
-        }
-    )
-    return rows, build
+    return rates(f"Prefill of {PROMPT}, tokens/s", PROMPT, ours, theirs, products_alone)
 
 
-def tower_row() -> Row:
-    config, tile = NemotronH_Nano_VL_V2_Config().vision_config, torch.randn(1, 3, 512, 512, dtype=torch.bfloat16)
-    tower = RADIOModel._from_config(config, dtype=torch.bfloat16).eval()
-    theirs = time_peer(partial(tower_peer(tower), tile))
-    (width, depth, heads, _), tokens = config.sizes, 1024 + config.num_prefix_tokens
-    attention = [(*attention_inputs(heads, heads, width // heads, tokens, tokens), False)] * depth
-    ours, limit = median_seconds(
-        [partial(tower, tile), products_of(tower, partial(tower, tile), attention)], CPU, REPEATS
-    )
-    return rates("The tower, tiles a minute", 60, ours, theirs, None, limit)
+def decoding_row(model: NemotronHForCausalLM, peer: PreTrainedModel) -> Row:
+    ids = random_ids(1, 2, CPU)
+    attention = attention_call(*head_sizes(model), queries=1, keys=STEPS, is_causal=False)
+    products = products_of(model, partial(model, ids[:, :1]), [attention])
+    rounds = []
+    for _ in range(REPEATS):
+        ours = time_streamed_step(model, STEPS, input_ids=ids)
+        theirs = time_streamed_step(peer, STEPS, input_ids=ids)
+        products_alone = median_seconds([products], CPU, STEPS)[0]
+        rounds.append([ours, theirs, products_alone])
+    return rates("Decoding, tokens/s", 1, *medians(rounds))
+
+
+def copying_row(model: NemotronHForCausalLM) -> Row:
+    plain = time_copying(model, 100)
+    lookup = time_copying(model, 100, prompt_lookup_num_tokens=10)
+    return ["Copying, with lookup of 10, tokens/s", f"{1 / lookup:.3g} ({plain / lookup:.1f} times plain)", "", "", ""]
+
+
+def vision_row() -> Row:
+    config = NemotronH_Nano_VL_V2_Config().vision_config
+    encoder = RADIOModel._from_config(config, dtype=torch.bfloat16).eval()
+    tile = torch.randn(1, 3, 512, 512, dtype=torch.bfloat16)
+    theirs = time_peer(partial(vision_peer(encoder), tile))
+
+    width, depth, heads, _ = config.sizes
+    tokens = 1024 + config.num_prefix_tokens
+    attention = attention_call(heads, heads, width // heads, queries=tokens, keys=tokens, is_causal=False)
+    encode = partial(encoder, tile)
+    products = products_of(encoder, encode, [attention] * depth)
+    ours, products_alone = median_seconds([encode, products], CPU, REPEATS)
+    return rates("The vision encoder, tiles a minute", 60, ours, theirs, products_alone)
 
 
 def overhead_rows() -> list[Row]:
     """Layers so narrow that a step is all Python and dispatch."""
-    model, ids = language_model(torch.float32, **NARROW), random_ids(1, 32, CPU)
-    compiled = {"cache_implementation": "static", "compile_config": CompileConfig(fullgraph=True)}
-    runs = [(model, {}), (model, compiled), (language_peer(model), {})]
-    rounds = [
-        [time_generate(each, 64, input_ids=ids, **options).step for each, options in runs] for _ in range(1 + REPEATS)
-    ]
-    *ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
-    return [
-        {
-            "": name,
-            "This model": f"{own * 1e3:.1f} ({own / theirs:.2f} of theirs)",
-            "transformers": f"{theirs * 1e3:.1f}",
-        }
-        for name, own in zip(("62 narrow layers, ms a token", "The same, compiled"), ours, strict=True)
-    ]
+    model = random_language_model(CPU, torch.float32, **NARROW_LAYERS)
+    peer = language_peer(model)
+    time_step = partial(time_streamed_step, steps=64, input_ids=random_ids(1, 32, CPU))
+    compiling = {"cache_implementation": "static", "compile_config": CompileConfig(fullgraph=True)}
+    rounds = []
+    for _ in range(1 + REPEATS):
+        rounds.append([time_step(model), time_step(model, **compiling), time_step(peer)])
+    eager, compiled, theirs = medians(rounds[1:])  # the first round compiles
+
+    def row(name: str, ours: float) -> Row:
+        return [name, f"{ours * 1e3:.1f} ({ours / theirs:.2f} of theirs)", f"{theirs * 1e3:.1f}", "", ""]
+
+    return [row("62 narrow layers, ms a token", eager), row("The same, compiled", compiled)]
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="put the table in docs/speed.md")
-    write = parser.parse_args().write
-    torch.manual_seed(0)
-    rows, build = slice_rows()
-    rows += [tower_row(), *overhead_rows()]
-    name = "cpu with a bfloat16 unit" if has_matrix_unit(torch.bfloat16) else "cpu without a bfloat16 unit"
-    caption = f"{describe(CPU)}{f', llama.cpp {build}' if build else ''}."
-    publish(name, caption, list(rows[0]), [[row.get(column, "") for column in rows[0]] for row in rows], write)
+def head_sizes(model: NemotronHForCausalLM) -> tuple[int, int, int]:
+    config = model.config
+    return config.num_attention_heads, config.num_key_value_heads, config.head_dim
 
 
-if __name__ == "__main__":
-    main()
+def time_peer(function: Callable[[], object]) -> float:
+    """Only once where bfloat16 is emulated, since a run then takes minutes."""
+    if has_matrix_unit(torch.bfloat16):
+        return median_seconds([function], CPU, REPEATS)[0]
+    return seconds_of(function, CPU)
+
+
+def rates(name: str, count: int, ours: float, theirs: float, products_alone: float) -> Row:
+    """From the seconds that each took for `count` things."""
+    cells = [f"{count / seconds:.3g}" for seconds in (ours, theirs, products_alone)]
+    return [name, *cells, f"{products_alone / ours:.0%}"]

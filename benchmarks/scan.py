@@ -1,83 +1,77 @@
-"""One Mamba layer's scan at the 12B shapes, beside transformers' own torch code.
-
-python benchmarks/scan.py [--tokens 2048] [--dtype float32] [--device cpu]
-"""
+"""One Mamba layer's scan at the 12B shapes, beside transformers' own torch code."""
 
 import argparse
 import inspect
 from functools import partial
-from typing import Any
 
 import torch
-from measure import describe, in_new_process, median_seconds, peak_bytes
+from torch import Tensor
 from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 
+from benchmarks.common.measure import describe, in_new_process, median_seconds, peak_bytes, reset_peak
+from benchmarks.common.report import markdown_table
+from benchmarks.common.scan_inputs import ScanInputs, scan_inputs
+from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.ops import mamba_torch
 from nemotron_h_vl.ops.mamba_backends import select_ops
 
-HEADS, HEAD_DIM, GROUPS, STATE, CHUNK = 128, 80, 8, 128, 128
 
-
-def transformers_scan(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, state: Any, chunk_size: int) -> Any:
+def transformers_scan(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
     torch_code = inspect.unwrap(mamba2_chunk_scan)  # the wrapper would use mamba-ssm where it is installed
+    x, dt, A, B, C, D, state, chunk_size = inputs
     return torch_code(x, dt, A, B, C, chunk_size, D=D, initial_states=state, return_final_states=True)
 
 
-def kernel_scan(*inputs: Any) -> Any:
+def torch_scan(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+    return mamba_torch.scan(*inputs)
+
+
+def kernel_scan(inputs: ScanInputs) -> tuple[Tensor, Tensor]:
     return select_ops("cuda", "cuda").scan(*inputs)
 
 
-SCANS = {"transformers": transformers_scan, "torch back end": mamba_torch.scan, "CUDA back end": kernel_scan}
+SCANS = {"transformers": transformers_scan, "torch back end": torch_scan, "CUDA back end": kernel_scan}
 
 
-def make_inputs(tokens: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
-    torch.manual_seed(0)
-    with device:
-        x = torch.randn(1, tokens, HEADS, HEAD_DIM, dtype=dtype)
-        B, C = torch.randn(2, 1, tokens, GROUPS, STATE, dtype=dtype)
-        # Time steps and decay rates in the ranges that training starts from.
-        dt, A = torch.empty(1, tokens, HEADS).uniform_(0.001, 0.1), -torch.empty(HEADS).uniform_(1, 16)
-        return x, dt, A, B, C, torch.randn(HEADS), torch.randn(1, HEADS, HEAD_DIM, STATE), CHUNK
-
-
-@torch.no_grad()
-def first_run(name: str, tokens: int, dtype: torch.dtype, device: torch.device) -> tuple[int, list[float]]:
-    """The memory taken beyond the inputs (the output included), and the last position's output."""
-    inputs = make_inputs(tokens, dtype, device)
-    if device.type == "cuda":  # keep the autotuner's scratch memory out of the peak
-        SCANS[name](*inputs)
-        torch.cuda.reset_peak_memory_stats()
-    before = peak_bytes(device)
-    last = SCANS[name](*inputs)[0][0, -1].flatten().tolist()
-    return peak_bytes(device) - before, last
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    args = parser.parse_args()
 
-    names, sizes = (
-        list(SCANS)[: 3 if args.device.type == "cuda" else 2],
-        (args.tokens, getattr(torch, args.dtype), args.device),
-    )
-    first_runs = [in_new_process(first_run, name, *sizes) for name in names]
-    inputs = make_inputs(*sizes)
-    times = median_seconds([partial(SCANS[name], *inputs) for name in names], args.device, repeats=11)
 
+@torch.no_grad()
+def run(args: argparse.Namespace) -> None:
+    names = list(SCANS)
+    if args.device.type != "cuda":
+        names.remove("CUDA back end")
+    first_runs = [in_new_process(first_run, name, args) for name in names]
+    inputs = make_inputs(args)
+    times = median_seconds([partial(SCANS[name], inputs) for name in names], args.device, repeats=11)
+
+    peer_seconds = times[0]
+    peer_memory, peer_output = first_runs[0]
+    rows = []
+    for name, seconds, (memory, output) in zip(names, times, first_runs, strict=True):
+        largest_error = max(abs(ours - theirs) for ours, theirs in zip(output, peer_output, strict=True))
+        difference = largest_error / max(map(abs, peer_output))
+        speed = [f"{seconds * 1e3:.2f} ms", f"{peer_seconds / seconds:.1f}"]
+        size = [f"{memory / 1e6:.0f} MB", f"{memory / peer_memory:.0%}"]
+        rows.append([name, *speed, *size, f"{difference:.0e}"])
     print(f"{args.tokens} tokens, {args.dtype}; {describe(args.device)}\n")
-    print("| Scan | Time | Speed-up | Extra memory | Share | Difference |\n|---|---|---|---|---|---|")
-    peer_seconds, (peer_extra, peer_output) = times[0], first_runs[0]
-    for name, seconds, (extra, output) in zip(names, times, first_runs, strict=True):
-        difference = max(abs(a - b) for a, b in zip(output, peer_output, strict=True)) / max(map(abs, peer_output))
-        print(
-            f"| {name} | {seconds * 1e3:.2f} ms | {peer_seconds / seconds:.1f} | {extra / 1e6:.0f} MB "
-            f"| {extra / peer_extra:.0%} | {difference:.0e} |"
-        )
+    print(markdown_table(["Scan", "Time", "Speed-up", "Extra memory", "Share", "Difference"], rows))
 
 
-if __name__ == "__main__":
-    main()
+def make_inputs(args: argparse.Namespace) -> ScanInputs:
+    return scan_inputs(NemotronHConfig(), args.tokens, getattr(torch, args.dtype), args.device)
+
+
+@torch.no_grad()
+def first_run(name: str, args: argparse.Namespace) -> tuple[int, list[float]]:
+    """The memory taken beyond the inputs (the output included), and the last position's output."""
+    inputs = make_inputs(args)
+    if args.device.type == "cuda":  # keep the autotuner's scratch memory out of the peak
+        SCANS[name](inputs)
+        reset_peak(args.device)
+    before = peak_bytes(args.device)
+    output, _ = SCANS[name](inputs)
+    return peak_bytes(args.device) - before, output[0, -1].flatten().tolist()

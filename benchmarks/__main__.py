@@ -1,0 +1,43 @@
+"""`python -m benchmarks NAME [options]`. Each benchmark is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import sys
+
+COMMAND = "python -m benchmarks"
+SUMMARIES = {
+    "cpu": "Prefill, decoding and the vision encoder on a CPU, beside transformers and torch's matrix products",
+    "scan": "One Mamba layer's scan, beside transformers' torch code",
+    "photograph": "First token, decoding and memory for a photograph of 13 tiles",
+    "second-question": "The wait for a conversation's second answer, with its cache and without",
+    "pruning": "The prefill of a video, pruned and not",
+    "video-memory": "The processor's peak memory for videos of up to an hour",
+    "training": "A training step beside transformers, and the loss beside the plain one",
+    "whole-model": "The 12B model as an NVFP4 checkpoint: written, loaded and run",
+    "parse": "Parse: speculative decoding, and whole pages",
+}
+
+
+def listing() -> str:
+    lines = [f"  {name:<17}{summary}" for name, summary in SUMMARIES.items()]
+    return "\n".join([f"usage: {COMMAND} NAME [options]", "", *lines, "", f"For the options: {COMMAND} NAME --help"])
+
+
+def main(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(listing())
+        return 0
+    name = arguments[0]
+    if name not in SUMMARIES:
+        print(f"There is no benchmark {name!r}.\n\n{listing()}", file=sys.stderr)
+        return 2
+    benchmark = importlib.import_module(f"benchmarks.{name.replace('-', '_')}")
+    parser = argparse.ArgumentParser(
+        f"{COMMAND} {name}", description=benchmark.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    benchmark.add_arguments(parser)
+    return benchmark.run(parser.parse_args(arguments[1:])) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

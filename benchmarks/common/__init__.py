@@ -1,0 +1,1 @@
+"""What the benchmarks share: timers, models with random weights, inputs and tables."""
