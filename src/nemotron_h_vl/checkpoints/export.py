@@ -17,7 +17,7 @@ from nemotron_h_vl.checkpoints.staging import check_destination, is_taken, stage
 from nemotron_h_vl.hf.remote_code import write_remote_code
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import PUBLISHED_PRUNING_RATE, NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
-from nemotron_h_vl.quantization.loading import read_headers
+from nemotron_h_vl.quantization.headers import read_headers
 from nemotron_h_vl.quantization.modelopt import FLOATS
 from nemotron_h_vl.radio.configuration_radio import VIT_SIZES
 

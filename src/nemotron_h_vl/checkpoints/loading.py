@@ -12,13 +12,14 @@ from transformers import AutoProcessor, PreTrainedConfig, PreTrainedModel, Proce
 from nemotron_h_vl.checkpoints.finding import MODEL_ARGUMENT, find_checkpoint, read_config
 from nemotron_h_vl.checkpoints.memory import free_memory
 from nemotron_h_vl.checkpoints.registration import register
+from nemotron_h_vl.hf.private import model_from_config
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
 from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig
 from nemotron_h_vl.parse.modeling_nemotron_parse import RadioMBartPrefixForCausalLM
 from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
-from nemotron_h_vl.quantization.loading import tensor_names
+from nemotron_h_vl.quantization.headers import tensor_names
 from nemotron_h_vl.quantization.modelopt import (
     declared_algorithm,
     find_scales,
@@ -95,7 +96,7 @@ class Checkpoint(Generic[Config, Model, Processor]):
     def empty_model(self) -> Model:
         """With the tensors' shapes and dtypes, and no memory for their values."""
         with torch.device("meta"):
-            return self.model_class._from_config(self.config)
+            return model_from_config(self.model_class, self.config)
 
     def _weight_bytes(self) -> int:
         """What the weights take in memory. Their files may not be here yet."""

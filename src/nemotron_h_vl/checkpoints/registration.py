@@ -3,8 +3,10 @@
 from typing import Any
 
 import transformers
+from transformers import PreTrainedConfig
 from transformers.video_processing_utils import BaseVideoProcessor
 
+from nemotron_h_vl.hf.private import unregister
 from nemotron_h_vl.media.limits import check_switch
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import MODEL_AUTO_CLASSES, NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor
@@ -38,10 +40,10 @@ def register(*, parse: bool = True) -> None:
     if check_switch("parse", parse):
         _register(NemotronParseConfig, RadioMBartPrefixForCausalLM, NemotronParseImageProcessor, NemotronParseProcessor)
     else:
-        _unregister(NemotronParseConfig)
+        unregister(NemotronParseConfig, MODEL_AUTO_CLASSES)
 
 
-def _register(config: Any, model: type, image_processor: type, processor: type) -> None:
+def _register(config: type[PreTrainedConfig], model: type, image_processor: type, processor: type) -> None:
     transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
     for name in MODEL_AUTO_CLASSES:
         getattr(transformers, name).register(config, model, exist_ok=True)
@@ -49,14 +51,3 @@ def _register(config: Any, model: type, image_processor: type, processor: type) 
     transformers.AutoImageProcessor.register(config, image_processor_classes=backends, exist_ok=True)
     transformers.AutoProcessor.register(config, processor, exist_ok=True)
     transformers.AutoVideoProcessor.register(config, NoVideoProcessor, exist_ok=True)
-
-
-def _unregister(config: Any) -> None:
-    """transformers has no call for this."""
-    transformers.CONFIG_MAPPING._extra_content.pop(config.model_type, None)
-    mappings = [getattr(transformers, name)._model_mapping for name in MODEL_AUTO_CLASSES]
-    mappings += [
-        getattr(transformers, f"{kind}_MAPPING") for kind in ("IMAGE_PROCESSOR", "PROCESSOR", "VIDEO_PROCESSOR")
-    ]
-    for mapping in mappings:
-        mapping._extra_content.pop(config, None)

@@ -1,41 +1,52 @@
 """Load every tensor of a checkpoint exactly, or refuse the checkpoint."""
 
 import copy
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from transformers import PreTrainedModel
 
-from nemotron_h_vl.hf.remote_code import SavesCode
+from nemotron_h_vl.hf.remote_code import SavesModelCode
 
+Source = str | os.PathLike[str] | None
 CAUSAL_NAME = "NemotronHForCausalLM"
 
 
-class StrictPreTrainedModel(SavesCode, PreTrainedModel):
+class StrictPreTrainedModel(SavesModelCode, PreTrainedModel):
     """transformers would fill a missing tensor with random values and drop an extra one, with only a log message."""
 
     _not_quantized: tuple[str, ...] = ()  # the modules that bitsandbytes leaves alone by default
 
     @classmethod
     def from_pretrained(
-        cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
+        cls, pretrained_model_name_or_path: Source, *args: Any, output_loading_info: bool = False, **kwargs: Any
     ) -> Any:
         options = _spare_modules(kwargs, cls._not_quantized)
         loaded: Any = super().from_pretrained(pretrained_model_name_or_path, *args, output_loading_info=True, **options)
         model: Self
         model, info = loaded
-        if missing := info["missing_keys"]:
-            raise ValueError(
-                f"The checkpoint {model.name_or_path} is missing {_list(missing)}. Its download may be incomplete, or "
-                "its config.json may describe another model."
-            )
-        parts = tuple(f"{name}." for name, _ in model.named_children())
-        if extra := [name for name in info["unexpected_keys"] if name.startswith(parts)]:
-            raise ValueError(
-                f"The model has no place for {_list(extra)} in the checkpoint {model.name_or_path}. It may be "
-                "quantised in a format that is not supported, or its config.json may describe another model."
-            )
+        _check_loaded(model, info["missing_keys"], info["unexpected_keys"])
         return (model, info) if output_loading_info else model
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The only public hook at this point is a quantizer's.
+
+        A model has at most one, which may be bitsandbytes', and having one turns off sharded loading for ZeRO-3 and
+        FSDP. Nor does `load_adapter` call it.
+        """
+        quantizer = load_config.hf_quantizer
+        model._prepare_parameters(checkpoint_files or (), quantizer is not None and quantizer.pre_quantized)
+        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+    def _prepare_parameters(self, files: Sequence[str], has_quantizer: bool) -> None:
+        """Called before the tensors of a checkpoint or an adapter are read, and cast to their parameters' dtypes.
+
+        `has_quantizer` says that the files are quantised, and that a quantizer has made the layers for them.
+        """
 
     def _get_name(self) -> str:
         """To smooth labels, Trainer computes the loss itself, and shifts them only if it knows this name as causal."""
@@ -54,6 +65,21 @@ class StrictPreTrainedModel(SavesCode, PreTrainedModel):
         super().save_pretrained(*args, **kwargs)
 
 
+def _check_loaded(model: PreTrainedModel, missing: Collection[str], unexpected: Collection[str]) -> None:
+    if missing:
+        raise ValueError(
+            f"The checkpoint {model.name_or_path} is missing {_list(missing)}. Its download may be incomplete, or "
+            "its config.json may describe another model."
+        )
+    parts = tuple(f"{name}." for name, _ in model.named_children())
+    extra = [name for name in unexpected if name.startswith(parts)]
+    if extra:
+        raise ValueError(
+            f"The model has no place for {_list(extra)} in the checkpoint {model.name_or_path}. It may be "
+            "quantised in a format that is not supported, or its config.json may describe another model."
+        )
+
+
 def _spare_modules(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Fill in a `BitsAndBytesConfig` that names no modules to skip. transformers would skip only the head."""
     settings: Any = copy.copy(options.get("quantization_config"))
@@ -64,5 +90,8 @@ def _spare_modules(options: dict[str, Any], names: tuple[str, ...]) -> dict[str,
 
 
 def _list(names: Collection[str], most: int = 5) -> str:
-    shown = ", ".join(sorted(names)[:most]) + (", ..." if len(names) > most else "")
-    return f"{len(names)} tensor{'s' * (len(names) > 1)} ({shown})"
+    shown = sorted(names)[:most]
+    if len(names) > most:
+        shown.append("...")
+    noun = "tensor" if len(names) == 1 else "tensors"
+    return f"{len(names)} {noun} ({', '.join(shown)})"

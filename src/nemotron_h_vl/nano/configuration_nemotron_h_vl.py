@@ -1,8 +1,6 @@
 """Configuration of Nemotron Nano 2 VL: a C-RADIO tower, a projector and a NemotronH language model."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
@@ -40,7 +38,6 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
         "video_token_id": "video_context_token_id",
     }
     keys_to_ignore_at_inference = NemotronHConfig.keys_to_ignore_at_inference
-    _auto_class = "AutoConfig"  # makes save_pretrained copy this code
 
     llm_config: NemotronHConfig = None  # type: ignore[assignment]
     vision_config: RADIOConfig = None  # type: ignore[assignment]
@@ -126,14 +123,8 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
     def mamba_backend(self, backend: str) -> None:
         self.llm_config.mamba_backend = backend
 
-    # A model that is loaded from a ModelOpt export keeps its hf_quant_config.json here, since vLLM looks for that file.
-    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        super().save_pretrained(save_directory, *args, **kwargs)
-        if settings := getattr(self, "_hf_quant_config", None):
-            Path(save_directory, "hf_quant_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-
     def to_dict(self) -> dict[str, Any]:
-        saved = {name: value for name, value in super().to_dict().items() if name != "_hf_quant_config"}
+        saved = super().to_dict()
         for part in self.sub_configs:  # after `model.to(dtype)`, saving updates only the outer one
             saved[part]["dtype"] = saved["dtype"] or saved[part]["dtype"]
         return saved

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Picture, each_image
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
 from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
+
+if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
+    from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor  # noqa: F401
 
 AUTO_MAP = {
     "AutoImageProcessor": "image_processing.NemotronNanoVLV2ImageProcessor",
@@ -44,7 +47,6 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
 
     model_input_names: ClassVar[list[str]] = ["pixel_values", "num_patches"]  # type: ignore[misc]
     valid_kwargs = ImageSettings  # type: ignore[assignment]
-    _auto_class = "AutoImageProcessor"  # makes save_pretrained copy this code
 
     def __init__(
         self,

@@ -29,7 +29,6 @@ PUBLISHED_IMAGE_TOKEN_ID, PUBLISHED_END_OF_TURN_ID = 131072, 12
 class NemotronH_Nano_VL_V2(QuantizablePreTrainedModel, HybridGenerationMixin):
     config: NemotronH_Nano_VL_V2_Config
     input_modalities = ("image", "video", "text")  # type: ignore[assignment]
-    _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
     _not_quantized = ("vision_model", "mlp1", "language_model.lm_head")  # as in NVIDIA's own exports

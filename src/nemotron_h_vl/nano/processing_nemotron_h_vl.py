@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
-from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from nemotron_h_vl.hf.processors import template_variables
 from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Picture, each_image
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
@@ -39,7 +40,6 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
     """Expands each `<image>` of a prompt to the tokens of its tiles, and each `<video>` to those of its frames."""
 
     image_processor: NemotronNanoVLV2ImageProcessor
-    _auto_class = "AutoProcessor"  # makes save_pretrained copy this code
     image_token, video_token = IMAGE_TOKEN, VIDEO_TOKEN
 
     def __init__(
@@ -212,7 +212,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         options = flatten_options(merge_options(direct, processor_kwargs or {}))
         if not tokenize:
             self._take_media_options(options)  # unused, but a wrong value is refused all the same
-        if unknown := {*kwargs, *(["documents"] if documents else [])} - set(_get_template_variables(template)):
+        if unknown := {*kwargs, *(["documents"] if documents else [])} - template_variables(template):
             refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
         if continue_final_message and (add_generation_prompt or return_assistant_tokens_mask):
             raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")

@@ -101,7 +101,6 @@ class NemotronParseConfig(SavesCode, PreTrainedConfig):
     model_type = "nemotron_parse"
     sub_configs: ClassVar[dict[str, Any]] = {"encoder": RADIOConfig, "decoder": NemotronParseTextConfig}
     keys_to_ignore_at_inference = ["past_key_values", "cache"]  # noqa: RUF012  # Trainer adds a list to it
-    _auto_class = "AutoConfig"  # makes save_pretrained copy this code
 
     encoder: RADIOConfig = None  # type: ignore[assignment]
     decoder: NemotronParseTextConfig = None  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """Pages -> Parse's normalised patches."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Picture, each_image
 from nemotron_h_vl.media.limits import FILE_LIMITS, Limits, check_limit, file_limits, positive_integer
 from nemotron_h_vl.parse.configuration_nemotron_parse import EARLIER_RELEASE, MERGED_PATCHES, check_fixed
+
+if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
+    from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor  # noqa: F401
 
 AUTO_MAP = {
     "AutoImageProcessor": "image_processing_nemotron_parse.NemotronParseImageProcessor",
@@ -49,7 +52,6 @@ class NemotronParseImageProcessor(SavesCode, BaseImageProcessor):
 
     model_input_names: ClassVar[list[str]] = ["pixel_values", "image_sizes", "content_sizes"]  # type: ignore[misc]
     valid_kwargs = PageSettings  # type: ignore[assignment]
-    _auto_class = "AutoImageProcessor"  # makes save_pretrained copy this code
 
     def __init__(
         self,

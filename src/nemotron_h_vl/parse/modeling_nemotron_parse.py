@@ -29,7 +29,6 @@ DECODING = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced_eos_token
 class RadioMBartPrefixForCausalLM(StrictPreTrainedModel, ParseGenerationMixin):
     config: NemotronParseConfig
     input_modalities = ("image", "text")  # type: ignore[assignment]
-    _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "decoder.embed_tokens.weight"}  # type: ignore[misc]
     _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
     _not_quantized = ("encoder", "lm_head")

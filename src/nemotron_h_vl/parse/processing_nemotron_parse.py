@@ -40,7 +40,6 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
     """One page goes with each prompt. It has no tokens in `input_ids`: the model puts its rows ahead of them."""
 
     image_processor: NemotronParseImageProcessor
-    _auto_class = "AutoProcessor"  # makes save_pretrained copy this code
     default_prompt = DEFAULT_PROMPT
 
     def __init__(

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers.processing_utils import TextKwargs
 
+from nemotron_h_vl.hf.processors import is_from_pipeline
 from nemotron_h_vl.media.limits import LIMIT_NAMES
 
 # The outputs that list media in order, so that a longer history or a further row only appends to them.
@@ -37,7 +38,7 @@ def load_with_settings(
 
     `template` replaces that of a checkpoint whose `auto_map` is not the given one, which is to say not ours.
     """
-    if "_from_pipeline" not in options:  # a pipeline passes on every option of the model
+    if not is_from_pipeline(options):  # a pipeline passes on every option of the model
         refuse_unknown(
             (name for name in options if not name.startswith("_")), {*LOAD_OPTIONS, *settings.__annotations__}
         )

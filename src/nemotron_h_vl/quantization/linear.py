@@ -9,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemotron_h_vl.hf.private import skip_initialization
+
 GROUP = 16  # NVFP4 columns that share a scale
 # Weights decoded at a time. On a CPU they should stay in its cache; on a GPU each block costs kernel launches.
-CPU_BLOCK, GPU_BLOCK = 2**20, 2**26
+CPU_BLOCK = 2**20
+GPU_BLOCK = 2**26
 ROWS_FOR_A_PROMPT = 512  # every block reads the whole input, so a long input gets taller blocks
 
 
@@ -20,7 +23,8 @@ class ScaledLinear(nn.Linear):
 
     def __init__(self, linear: nn.Linear, scalars: Iterable[str]) -> None:
         super().__init__(linear.in_features, linear.out_features, device="meta")
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight = linear.weight
+        self.bias = linear.bias
         self.frozen: list[str] = []
         for name in scalars:
             self._add_frozen(name, (), torch.float32)
@@ -28,7 +32,7 @@ class ScaledLinear(nn.Linear):
     def _add_frozen(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         # Parameters, because buffers are not offloaded.
         empty = nn.Parameter(self.weight.new_empty(shape, dtype=dtype), requires_grad=False)
-        empty._is_hf_initialized = True  # type: ignore[attr-defined]  # or an offloaded one would be drawn at random
+        skip_initialization(empty)
         setattr(self, name, empty)
         self.frozen.append(name)
 
@@ -36,8 +40,10 @@ class ScaledLinear(nn.Linear):
         frozen = {id(getattr(self, name)) for name in self.frozen}
 
         def without_casting(tensor: Tensor) -> Tensor:
-            if id(tensor) in frozen and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
-                return tensor.to(sample.device)
+            if id(tensor) in frozen:
+                sample = fn(tensor.new_empty(0))  # shows what `fn` does to a dtype and a device
+                if sample.dtype != tensor.dtype:
+                    return tensor.to(sample.device)
             return fn(tensor)
 
         super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call]
@@ -50,8 +56,10 @@ class PackedLinear(ScaledLinear):
     weight_scale: Tensor
 
     def __init__(self, linear: nn.Linear, scales: set[str]) -> None:
-        is_nvfp4, (rows, columns) = "weight_scale_2" in scales, linear.weight.shape
-        super().__init__(linear, sorted(scales - {"weight_scale"} if is_nvfp4 else scales))
+        rows, columns = linear.weight.shape
+        is_nvfp4 = "weight_scale_2" in scales
+        scalars = scales - {"weight_scale"} if is_nvfp4 else scales
+        super().__init__(linear, sorted(scalars))
         self.format = "NVFP4" if is_nvfp4 else "FP8"
         if not is_nvfp4:
             self._add_frozen("weight", (rows, columns), torch.float8_e4m3fn)
@@ -87,8 +95,11 @@ class PackedProduct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         weight, scale, scale_2 = ctx.saved_tensors
         flat = _as_operand(gradient)
-        total: Any = sum(flat[:, rows] @ block for rows, block in _decode_blocks(weight, scale, scale_2, flat))
-        return total.view(*gradient.shape[:-1], -1).to(gradient.dtype), None, None, None
+        total = flat.new_zeros(())
+        for rows, block in _decode_blocks(weight, scale, scale_2, flat):
+            total = total + flat[:, rows] @ block
+        input_gradient = total.view(*gradient.shape[:-1], -1).to(gradient.dtype)
+        return input_gradient, None, None, None
 
 
 def _as_operand(x: Tensor) -> Tensor:
@@ -101,16 +112,22 @@ def _decode_blocks(
     weight: Tensor, scale: Tensor, scale_2: Tensor | None, operand: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
     """Blocks of the matrix in the operand's dtype, each with the rows that it covers."""
-    columns = weight.shape[1] * (1 if scale_2 is None else 2)
-    height = max((CPU_BLOCK if weight.is_cpu else GPU_BLOCK) // columns, min(len(operand), ROWS_FOR_A_PROMPT))
-    factor = scale.float() * 2**8 if scale_2 is None else scale_2.float() * 2 ** (8 + 14)
+    if scale_2 is None:
+        columns = weight.shape[1]
+        factor = scale.float() * 2**8
+    else:
+        columns = weight.shape[1] * 2
+        factor = scale_2.float() * 2 ** (8 + 14)
+    block_size = CPU_BLOCK if weight.is_cpu else GPU_BLOCK
+    height = max(block_size // columns, min(len(operand), ROWS_FOR_A_PROMPT))
     for first in range(0, len(weight), height):
         rows = slice(first, first + height)
         if scale_2 is None:
             block = _fp8_over_2_to_the_8(weight[rows]).mul_(factor)
         else:
             groups = _fp4_over_2_to_the_14(weight[rows]).unflatten(1, (-1, GROUP))
-            block = groups.mul_(_fp8_over_2_to_the_8(scale[rows]).mul_(factor)[..., None]).flatten(1)
+            group_scales = _fp8_over_2_to_the_8(scale[rows]).mul_(factor)
+            block = groups.mul_(group_scales[..., None]).flatten(1)
         yield rows, block.to(operand.dtype)
 
 
@@ -119,13 +136,15 @@ def _decode_blocks(
 # or torch's own cast, and it needs no table on the device.
 def _fp8_over_2_to_the_8(codes: Tensor) -> Tensor:
     """seeeemmm -> s0eeeemm m0000000, as float32."""
-    return codes.view(torch.int8).short().mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16).float()
+    shifted = codes.view(torch.int8).short().mul_(1 << 7)  # the sign now fills the two top bits
+    return shifted.bitwise_and_(~0x4000).view(torch.float16).float()
 
 
 def _fp4_over_2_to_the_14(pairs: Tensor) -> Tensor:
     """seem -> s000eem0 00000000, as float32. A byte's low nibble comes first."""
     on_top = pairs.int().mul_(1 << 12 | 1 << 24).view(torch.int16)  # each nibble leads an int16 of its own
-    return on_top.bitwise_right_shift_(3).bitwise_and_(~0x71FF).view(torch.float16).float()
+    shifted = on_top.bitwise_right_shift_(3)  # the sign now fills the four top bits
+    return shifted.bitwise_and_(~0x71FF).view(torch.float16).float()
 
 
 @functools.cache

@@ -2,129 +2,117 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils.hub import cached_file
+from torch import nn
+from transformers import PreTrainedConfig
 
-from nemotron_h_vl.hf.strict_loading import StrictPreTrainedModel
+from nemotron_h_vl.hf.private import find_file, has_adapter
+from nemotron_h_vl.hf.strict_loading import Source, StrictPreTrainedModel
+from nemotron_h_vl.quantization.headers import Header, read_headers, tensor_names
 from nemotron_h_vl.quantization.modelopt import (
+    SETTINGS_FILE,
+    Settings,
     declared_algorithm,
     find_scales,
-    freeze,
     is_another_library,
-    make_room,
     match_layout,
     read_settings,
 )
+from nemotron_h_vl.quantization.quantizer import request_quantizer
+
+Options = dict[str, Any]  # of `from_pretrained`
 
 # A Mamba layer's per-head values, which some checkpoints keep in float32 beside 16-bit matrices.
 PER_HEAD_TENSORS = (".A_log", ".D", ".dt_bias")
 HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# The options that reading a config uses up, and that the model needs too.
+SHARED_OPTIONS = (*HUB_OPTIONS, "force_download", "trust_remote_code", "dtype", "torch_dtype")
 
 
 class QuantizablePreTrainedModel(StrictPreTrainedModel):
+    _modelopt_settings: Settings | None = None  # an export's hf_quant_config.json, which vLLM looks for
+
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Source, *args: Any, **kwargs: Any) -> Any:
         source = pretrained_model_name_or_path
         if source is not None and not Path(source).is_file():
-            kwargs = cls._plan_for_export(source, kwargs)
+            kwargs = cls._choose_quantizer(source, kwargs)
         return super().from_pretrained(source, *args, **kwargs)
 
     @classmethod
-    def _plan_for_export(cls, source: Any, options: dict[str, Any]) -> dict[str, Any]:
-        """For a ModelOpt export, the options with a config that tells `post_init` which matrices are packed.
+    def _choose_quantizer(cls, source: str | os.PathLike[str], options: Options) -> Options:
+        """For a ModelOpt export, the options with a config that names our quantizer. Otherwise they are unchanged.
 
-        That has to be known before the files are opened, because `device_map="auto"` weighs the empty model.
+        transformers chooses by config.json alone, and an export need not say anything there.
         """
-        hub = {name: options[name] for name in HUB_OPTIONS if name in options}
-        hub |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        find: Callable[..., Any] = partial(cached_file, source, **hub)
-        config: Any = options.get("config")
-        rest = _without(options, "config")
-        if not isinstance(config, PreTrainedConfig):
-            if config is None and not find("config.json"):
-                return options
-            config_class: Any = cls.config_class
-            config, unused = config_class.from_pretrained(
-                config or source, return_unused_kwargs=True, **_without(rest, "quantization_config")
-            )
-            for_the_model = (*HUB_OPTIONS, "force_download", "trust_remote_code", "dtype", "torch_dtype")
-            rest = unused | {name: options[name] for name in for_the_model if name in options}
-
-        declared = getattr(config, "quantization_config", None)
-        if is_another_library(declared):
+        find = partial(find_file, source, **_pick(options, HUB_OPTIONS))
+        if options.get("config") is None and not find("config.json"):
             return options
-        beside = read_settings(find("hf_quant_config.json"))
-        declared_algorithm(declared, beside)
+        config, other_options = cls._read_config(source, options)
+
+        in_config = getattr(config, "quantization_config", None)
+        if is_another_library(in_config):
+            return options
+        beside = read_settings(find(SETTINGS_FILE))
+        declared_algorithm(in_config, beside)
         scales = find_scales(tensor_names(find, options.get("variant")))
-        if not (scales or declared):
+        if not (scales or in_config):
             return options
         if options.get("quantization_config") is not None:
             raise ValueError(f"{source} is quantised already. Drop quantization_config, or load the BF16 checkpoint.")
+
         config = copy.deepcopy(config)
-        config._export, config._hf_quant_config = (scales, declared), beside
-        vars(config).pop("quantization_config", None)  # transformers would say that it skips the quantisation, or fail
-        return rest | {"config": config}
+        config.quantization_config = request_quantizer(in_config, beside)
+        return other_options | {"config": config}
 
-    def post_init(self) -> None:
-        scales, declared = vars(self.config).pop("_export", ((), None))
-        make_room(self, scales)
-        if declared:
-            self.config.quantization_config = declared
-        super().post_init()  # type: ignore[no-untyped-call]
+    @classmethod
+    def _read_config(cls, source: str | os.PathLike[str], options: Options) -> tuple[PreTrainedConfig, Options]:
+        """The config that transformers would use, and the options that are left for the model."""
+        given = options.get("config")
+        if isinstance(given, PreTrainedConfig):
+            return given, options
+        for_config = {name: value for name, value in options.items() if name not in ("config", "quantization_config")}
+        config_class: Any = cls.config_class
+        config, unused = config_class.from_pretrained(given or source, return_unused_kwargs=True, **for_config)
+        return config, unused | _pick(options, SHARED_OPTIONS)
 
-    @staticmethod
-    def _load_pretrained_model(
-        model: PreTrainedModel,
-        state_dict: Any,
-        checkpoint_files: list[str] | None,
-        load_config: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """Tensors are cast to their parameter's dtype, so widen those that a 16-bit checkpoint keeps in float32."""
-        stored = read_headers(checkpoint_files or ())
-        dtypes = {name: dtype for name, (dtype, _) in stored.items()}
-        if {"BF16", "F16"} & set(dtypes.values()):
-            for name, parameter in model.named_parameters():
-                if name.endswith(PER_HEAD_TENSORS) and dtypes.get(name) == "F32":
-                    parameter.data = parameter.data.float()
-        if getattr(model, "_hf_peft_config_loaded", False):  # from `load_adapter`, which copies a packed layer's dtype
-            for name, parameter in model.named_parameters():
-                if ".lora_" in name and parameter.dtype == torch.float8_e4m3fn:
-                    parameter.data = parameter.data.float()
-        elif not (load_config.is_quantized and load_config.hf_quantizer.pre_quantized):
-            match_layout(model, stored)
-        info = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
-        freeze(model)
-        return info
+    def _prepare_parameters(self, files: Sequence[str], has_quantizer: bool) -> None:
+        headers = read_headers(files)
+        _keep_float32(self, headers)
+        if has_adapter(self):
+            _widen_adapters(self)
+        elif not has_quantizer:
+            match_layout(self, headers)
+
+    def _files_to_save(self) -> dict[str, bytes]:
+        files = super()._files_to_save()
+        if self._modelopt_settings and not has_adapter(self):
+            files[SETTINGS_FILE] = (json.dumps(self._modelopt_settings, indent=2) + "\n").encode()
+        return files
 
 
-def tensor_names(find: Callable[[str], Any], variant: str | None = None) -> list[str]:
-    """Of a checkpoint in safetensors files. `find` gives the path of one of its files, or None."""
-    tag = f".{variant}" if variant else ""
-    if whole := find(f"model{tag}.safetensors"):
-        return list(read_headers([whole]))
-    index = find(f"model.safetensors.index{tag}.json")
-    return list(json.loads(Path(index).read_text())["weight_map"]) if index else []
+def _keep_float32(model: nn.Module, headers: Mapping[str, Header]) -> None:
+    """Widen the per-head parameters that a 16-bit checkpoint stores in float32."""
+    if not any(header.dtype in ("BF16", "F16") for header in headers.values()):
+        return
+    in_float32 = {name for name, header in headers.items() if header.dtype == "F32"}
+    for name, parameter in model.named_parameters():
+        if name in in_float32 and name.endswith(PER_HEAD_TENSORS):
+            parameter.data = parameter.data.float()
 
 
-def read_headers(paths: Iterable[str]) -> dict[str, tuple[str, list[int]]]:
-    """Each tensor's dtype and shape."""
-    stored: dict[str, tuple[str, list[int]]] = {}
-    for path in paths:
-        if str(path).endswith(".safetensors"):
-            with safe_open(path, "pt") as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                stored |= {name: (tensor.get_dtype(), tensor.get_shape()) for name, tensor in slices.items()}
-    return stored
+def _widen_adapters(model: nn.Module) -> None:
+    """PEFT gives a LoRA matrix the dtype of the layer that it adapts, even FP8."""
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name and parameter.dtype == torch.float8_e4m3fn:
+            parameter.data = parameter.data.float()
 
 
-def _without(options: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key != name}
+def _pick(options: Options, names: Sequence[str]) -> Options:
+    return {name: options[name] for name in names if name in options}

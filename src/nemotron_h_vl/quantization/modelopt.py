@@ -7,36 +7,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from nemotron_h_vl.quantization.headers import FilePath, Header
 from nemotron_h_vl.quantization.linear import PackedLinear, ScaledLinear
 
+Settings = Mapping[str, Any]  # JSON: config.json's `quantization_config`, or all of hf_quant_config.json
+
+SETTINGS_FILE = "hf_quant_config.json"
 ALGORITHMS = ("FP8", "NVFP4")
 WEIGHT_SCALES = {"weight_scale", "weight_scale_2"}
 UNUSED_SCALES = {"input_scale", "k_scale", "v_scale"}  # for activations and the cache; kept only to be saved again
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 DTYPES = FLOATS | {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 WAY_OUT = f"Only ModelOpt's {' and '.join(ALGORITHMS)} exports load here; use one of those, or the BF16 checkpoint."
 
 
-def is_another_library(quantization_config: Any) -> bool:
-    """Whether config.json leaves the checkpoint to one of transformers' quantisers. Early exports name no method."""
+def is_another_library(quantization_config: Settings | None) -> bool:
+    """Whether config.json leaves the checkpoint to one of transformers' quantizers. Early exports name no method."""
     settings = dict(quantization_config or {})
     return not settings.get("quant_method", "modelopt").startswith("modelopt")
 
 
-def read_settings(path: str | Path | None) -> dict[str, Any] | None:
+def read_settings(path: FilePath | None) -> Settings | None:
     """The content of hf_quant_config.json, if it is there."""
-    return json.loads(Path(path).read_text()) if path else None
+    return json.loads(Path(path).read_bytes()) if path else None
 
 
-def declared_algorithm(*settings: Mapping[str, Any] | None) -> str | None:
+def declared_algorithm(*descriptions: Settings | None) -> str | None:
     """What config.json's `quantization_config` or hf_quant_config.json names. Refuses what cannot be decoded."""
-    named: list[str | None] = [each.get("quantization", each).get("quant_algo") for each in settings if each]
-    for algorithm in named:
+    declared: str | None = None
+    for settings in filter(None, descriptions):
+        algorithm = settings.get("quantization", settings).get("quant_algo")
         if algorithm not in (None, *ALGORITHMS):
             raise ValueError(f"The checkpoint is quantised with {algorithm}. {WAY_OUT}")
-    return next(filter(None, named), None)
+        declared = declared or algorithm
+    return declared
 
 
 def find_scales(names: Iterable[str]) -> list[str]:
@@ -56,34 +63,39 @@ def make_room(model: nn.Module, scales: Iterable[str]) -> None:
         owner, _, scale = name.rpartition(".")
         by_owner[owner].add(scale)
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and (own := by_owner[name]):
-            model.set_submodule(name, PackedLinear(module, own) if own & WEIGHT_SCALES else ScaledLinear(module, own))
+        own = by_owner[name]
+        if not (own and isinstance(module, nn.Linear)):
+            continue
+        layer_class = PackedLinear if own & WEIGHT_SCALES else ScaledLinear
+        model.set_submodule(name, layer_class(module, own))
 
 
-def match_layout(model: nn.Module, stored: Mapping[str, tuple[str, list[int]]]) -> None:
-    """Hold the files' dtypes and shapes to the empty model's, since loading would cast a packed tensor like any other.
-
-    A scalar takes the float dtype that it is stored in, and may have shape (1,).
-    """
+def match_layout(model: nn.Module, headers: Mapping[str, Header]) -> None:
+    """Hold the files' dtypes and shapes to the empty model's: loading would cast a packed tensor like any other."""
     for owner, module in model.named_modules():
         frozen = getattr(module, "frozen", ())
         for name, tensor in module.named_parameters(recurse=False):
-            if (path := f"{owner}.{name}") not in stored:
-                if name in frozen:  # transformers overlooks these, which count as initialised
+            path = f"{owner}.{name}"
+            header = headers.get(path)
+            if name in frozen:
+                if header is None:  # transformers overlooks these, which count as initialised
                     raise ValueError(f"The checkpoint has scales for {owner}, but no {name}. Download it again.")
-                continue
-            dtype, shape = stored[path]
-            if name not in frozen:
-                if dtype not in FLOATS:
-                    raise ValueError(f"{path} is stored as {dtype}, but has no weight_scale beside it. {WAY_OUT}")
-            elif not tensor.ndim and dtype in FLOATS and shape in ([], [1]):
-                tensor.data = tensor.new_empty(shape, dtype=FLOATS[dtype])
-            elif (DTYPES.get(dtype), shape) != (tensor.dtype, list(tensor.shape)):
-                wanted = next(key for key, known in DTYPES.items() if known == tensor.dtype)
-                raise ValueError(
-                    f"{path} is {dtype} of shape {shape}, but should be {wanted} of shape {list(tensor.shape)}: a "
-                    f"matrix with weight_scale_2 is NVFP4, and one with weight_scale alone is FP8. {WAY_OUT}"
-                )
+                _match_frozen(path, tensor, header)
+            elif header is not None and header.dtype not in FLOATS:
+                raise ValueError(f"{path} is stored as {header.dtype}, but has no weight_scale beside it. {WAY_OUT}")
+
+
+def _match_frozen(path: str, tensor: Tensor, header: Header) -> None:
+    """A scalar takes the float dtype that it is stored in, and may have shape (1,)."""
+    if tensor.ndim == 0 and header.dtype in FLOATS and header.shape in ([], [1]):
+        tensor.data = tensor.new_empty(header.shape, dtype=FLOATS[header.dtype])
+        return
+    wanted = Header(DTYPE_NAMES[tensor.dtype], list(tensor.shape))
+    if header != wanted:
+        raise ValueError(
+            f"{path} is {header.dtype} of shape {header.shape}, but should be {wanted.dtype} of shape {wanted.shape}: "
+            f"a matrix with weight_scale_2 is NVFP4, and one with weight_scale alone is FP8. {WAY_OUT}"
+        )
 
 
 def freeze(model: nn.Module) -> None:

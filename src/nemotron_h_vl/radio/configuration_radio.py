@@ -54,7 +54,6 @@ class RADIOConfig(SavesCode, PreTrainedConfig):
     """
 
     model_type = "c_radio"
-    _auto_class = "AutoConfig"  # makes save_pretrained copy this code
 
     args: dict[str, Any] = None  # type: ignore[assignment]
     patch_size: int = 16

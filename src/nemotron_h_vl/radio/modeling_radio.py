@@ -121,7 +121,6 @@ class InputConditioner(nn.Module):
 
 class RADIOModel(StrictPreTrainedModel):
     config: RADIOConfig
-    _auto_class = "AutoModel"  # makes save_pretrained copy this code
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     main_input_name = "pixel_values"
     _no_split_modules = ("PatchGenerator", "RadioBlock")  # type: ignore[assignment]
