@@ -99,5 +99,5 @@ def test_a_call_that_would_wrap_32_bit_offsets_is_refused():
 
 
 def test_the_docs_give_the_install_commands_of_the_messages():
-    manual = (ROOT / "docs" / "gpu.md").read_text()
+    manual = (ROOT / "docs" / "guides" / "gpu.md").read_text()
     assert all(command in manual for command in (mamba_cuda.BUILD_TOOLS_COMMAND, *mamba_cuda.INSTALL_COMMANDS.values()))

@@ -16,7 +16,7 @@ from nemotron_h_vl.parse.decoder import ParseCache
 from nemotron_h_vl.parse.repetition import LoopBreaker
 from nemotron_h_vl.parse.speculative import Drafter
 
-# Where drafting was measured to be faster; see docs/results.md.
+# Where drafting was measured to be faster; see docs/benchmarks.md.
 DRAFTS_BY_DEFAULT = {("cpu", torch.float32)}
 
 
