@@ -244,14 +244,21 @@ def test_no_formula_in_a_csv_cell_while_numbers_stay():
     assert [row[0] for row in csv_rows(table)] == wanted
 
 
-LIVE = ["<script>a</script>", "<img src=x onerror=a>", "[a](b)", "![a](b)", "<http://a.example>", "<1@a.example>"]
-LIVE += ["<sup onclick=a>", "<!-- a -->", "[a]: b", "[a]", "</pre>", "&lt;", '">']
+ACTIVE_CONTENT = [
+    "<script>a</script>",
+    "<img src=x onerror=a>",
+    "[a](b)",
+    "![a](b)",
+    "<http://a.example>",
+    "<1@a.example>",
+]
+ACTIVE_CONTENT += ["<sup onclick=a>", "<!-- a -->", "[a]: b", "[a]", "</pre>", "&lt;", '">']
 MARKUP = [*"`*_$|\\&[](){}<>#-=~%: ", "\n", "\n\n", "    ", "```", "~~~", "$$", "**", r"\(", r"\)", "\\\\", "1. ", "- "]
 MARKUP += [r"\[", r"\]", r"\,", r"\textbf{"]
 MARKUP += ["<br>", "<sup>", "</sup>", "\r", "|---|", r"\mbox{", r"\multirow{2}{*}", r"\multicolumn{2}{c}", r"\hline "]
 
 
-@pytest.mark.parametrize("text", LIVE)
+@pytest.mark.parametrize("text", ACTIVE_CONTENT)
 def test_what_a_page_says_stays_text(text):
     for kind in KINDS:
         output = block(tabular(text.replace("&", r"\&")) if kind == "Table" else text, kind)
@@ -283,7 +290,7 @@ def random_output(rng, noise=()):
     return [block(body(kind), kind, [round(rng.random(), 4) for _ in range(4)]) for kind in rng.choices(KINDS, k=4)]
 
 
-def check_nothing_is_lost_or_live(output, **options):
+def check_nothing_is_lost_or_active(output, **options):
     document, words = read(output, **options), Counter(re.findall(r"w\d+w", output))
     html, markdown = views(document)
     for text in (html.text, markdown.text, " ".join(each.text for each in document.pages[0].blocks)):
@@ -306,7 +313,7 @@ def test_output_cut_anywhere_keeps_its_blocks_and_its_tail(seed):
     whole = blocks(output)
     assert [each.problem for each in whole] == [None] * len(parts)
     for cut in (0, *ends, *rng.sample(range(len(output)), 15)):
-        document = check_nothing_is_lost_or_live(output[:cut], cut_off=True)
+        document = check_nothing_is_lost_or_active(output[:cut], cut_off=True)
         found, done = document.pages[0].blocks, sum(end <= cut for end in ends)
         tail = output[[0, *ends][done] : cut].strip()
         assert found[:done] == whole[:done]
@@ -322,14 +329,16 @@ def test_garbled_output_loses_no_text(seed):
         for _ in range(rng.randint(1, 6)):
             start = rng.randrange(len(pieces))
             pieces[start : start + rng.randint(0, 3)] = rng.choices(pieces + MARKUP, k=rng.randint(0, 3))
-        check_nothing_is_lost_or_live("".join(pieces))
+        check_nothing_is_lost_or_active("".join(pieces))
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_no_mixture_of_markup_comes_alive(seed):
+def test_no_mixture_of_markup_becomes_active(seed):
     rng = random.Random(seed)
     for _ in range(30):
-        check_nothing_is_lost_or_live("\n\n".join(random_output(rng, rng.sample(MARKUP, 6) + rng.sample(LIVE, 2))))
+        check_nothing_is_lost_or_active(
+            "\n\n".join(random_output(rng, rng.sample(MARKUP, 6) + rng.sample(ACTIVE_CONTENT, 2)))
+        )
 
 
 def test_a_document_saved_by_the_first_release_opens():

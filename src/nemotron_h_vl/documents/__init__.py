@@ -21,4 +21,5 @@ _MODULE_OF = {"ModelParser": "parsers", "ServerParser": "parsers", "draw_boxes":
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+    module = import_module(f".{_MODULE_OF[name]}", __name__)
+    return getattr(module, name)

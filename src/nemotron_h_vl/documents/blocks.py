@@ -7,9 +7,16 @@ from typing import Literal
 from nemotron_h_vl.documents.table_syntax import TABLE, read_table
 from nemotron_h_vl.documents.tables import Table
 
-POINT, CLASS = r"<x_([0-9]+(?:\.[0-9]+)?)><y_([0-9]+(?:\.[0-9]+)?)>", r"<class_([A-Za-z-]+)>"
-BLOCK = re.compile(rf"{POINT}((?:(?!<[xy]_[0-9.]+>|<class_[A-Za-z-]+>).)*){POINT}{CLASS}", re.DOTALL)
-STUB = re.compile(rf"^{POINT}{CLASS}\s*\Z", re.MULTILINE)
+Box = tuple[int, int, int, int]
+Problem = Literal["unparsed", "cut_off"]
+
+COORDINATE = r"[0-9]+(?:\.[0-9]+)?"  # a share of the page's width or height
+FIRST_CORNER = rf"<x_(?P<x0>{COORDINATE})><y_(?P<y0>{COORDINATE})>"
+SECOND_CORNER = rf"<x_(?P<x1>{COORDINATE})><y_(?P<y1>{COORDINATE})>"
+BODY = r"(?P<body>(?:(?!<[xy]_[0-9.]+>|<class_[A-Za-z-]+>).)*)"
+CLASS = r"<class_(?P<kind>[A-Za-z-]+)>"
+BLOCK = re.compile(FIRST_CORNER + BODY + SECOND_CORNER + CLASS, re.DOTALL)
+STUB = re.compile(rf"^{SECOND_CORNER}{CLASS}\s*\Z", re.MULTILINE)  # the end of a block, with nothing before it
 PROMPT_AND_END = re.compile(r"\A(?:</?s>|<pad>|<(?:predict|output)_\w+>)+|</s>(?:<pad>)*\Z")
 
 MARKERS = re.compile(r"<tbc>|\\<\|unk\|\\>|\\unknown(?![A-Za-z])")  # "to be continued", and an unreadable character
@@ -25,34 +32,63 @@ class Block:
     """`box` is (left, top, right, bottom) in the page's pixels. Output that is no block has no `kind` and no `box`."""
 
     kind: str | None
-    box: tuple[int, int, int, int] | None
+    box: Box | None
     text: str
     table: Table | None = None
-    problem: Literal["unparsed", "cut_off"] | None = None
+    problem: Problem | None = None
 
 
 def read_blocks(output: str, width: int, height: int, cut_off: bool) -> tuple[Block, ...]:
     output = PROMPT_AND_END.sub("", output)
     matches = list(BLOCK.finditer(output))
-    may_quote_tokens = any(match[6] in LITERAL_KINDS for match in matches)
-    blocks, seen, end = [], set(), 0
+    may_quote_tokens = any(match["kind"] in LITERAL_KINDS for match in matches)
+    blocks = []
+    seen = set()
+    position = 0
     for match in matches:
-        between, end = output[end : match.start()], match.end()
-        blocks += _leftover(between if may_quote_tokens else STUB.sub("", between), "unparsed")
+        between = output[position : match.start()]
+        if not may_quote_tokens:
+            between = STUB.sub("", between)
+        blocks += _leftover(between, "unparsed")
         if match[0] not in seen:  # the same words in the same place are a loop
             seen.add(match[0])
-            x0, y0, body, x1, y1, kind = match.groups()
-            (left, right), (top, bottom) = _pixels(x0, x1, width), _pixels(y0, y1, height)
-            blocks.append(_block(kind, (left, top, right, bottom), _clean(kind, body)))
-    return (*blocks, *_leftover(output[end:], "cut_off" if cut_off else "unparsed"))
+            blocks.append(_read_block(match, width, height))
+        position = match.end()
+    blocks += _leftover(output[position:], "cut_off" if cut_off else "unparsed")
+    return tuple(blocks)
 
 
-def _leftover(text: str, problem: Literal["unparsed", "cut_off"]) -> list[Block]:
-    return [Block(kind=None, box=None, text=text.strip(), problem=problem)] if text.strip() else []
+def _leftover(text: str, problem: Problem) -> list[Block]:
+    text = text.strip()
+    if not text:
+        return []
+    return [Block(kind=None, box=None, text=text, problem=problem)]
 
 
-def _pixels(first: str, second: str, size: int) -> list[int]:
-    return sorted(round(min(float(share), 1) * size) for share in (first, second))
+def _read_block(match: re.Match[str], width: int, height: int) -> Block:
+    kind = match["kind"]
+    box = _read_box(match, width, height)
+    text = _clean(kind, match["body"])
+    table_source = None if kind in LITERAL_KINDS else TABLE.search(text)
+    if table_source:
+        try:
+            return Block(kind=kind, box=box, text=text, table=read_table(table_source[0]))
+        except ValueError:
+            return Block(kind=kind, box=box, text=text, problem="unparsed")
+    if kind == "Table" and text:
+        return Block(kind=kind, box=box, text=text, problem="unparsed")
+    return Block(kind=kind, box=box, text=text)
+
+
+def _read_box(match: re.Match[str], width: int, height: int) -> Box:
+    """The corners may come in either order, and may lie past the page's edge."""
+    xs = [_to_pixels(match[name], width) for name in ("x0", "x1")]
+    ys = [_to_pixels(match[name], height) for name in ("y0", "y1")]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def _to_pixels(coordinate: str, size: int) -> int:
+    return round(min(float(coordinate), 1) * size)
 
 
 def _clean(kind: str, body: str) -> str:
@@ -61,14 +97,6 @@ def _clean(kind: str, body: str) -> str:
     body = MARKERS.sub("", body).strip()
     if kind == "List-item":
         body = BULLET.sub(r"\1- ", body)
-    return body if kind in LITERAL_KINDS or CODE_OR_MATH.search(body) else SOFT_HYPHEN.sub("", body)
-
-
-def _block(kind: str, box: tuple[int, int, int, int], text: str) -> Block:
-    found = None if kind in LITERAL_KINDS else TABLE.search(text)
-    if not found:
-        return Block(kind=kind, box=box, text=text, problem="unparsed" if kind == "Table" and text else None)
-    try:
-        return Block(kind=kind, box=box, text=text, table=read_table(found[0]))
-    except ValueError:
-        return Block(kind=kind, box=box, text=text, problem="unparsed")
+    if kind in LITERAL_KINDS or CODE_OR_MATH.search(body):
+        return body
+    return SOFT_HYPHEN.sub("", body)

@@ -8,7 +8,10 @@ from nemotron_h_vl.documents import rendering
 from nemotron_h_vl.documents.blocks import Block, read_blocks
 from nemotron_h_vl.documents.tables import Cell, Table
 
-FORMAT, FORMAT_VERSION = "nemotron-h-vl document", 1
+FORMAT = "nemotron-h-vl document"
+FORMAT_VERSION = 1
+
+Saved = dict[str, Any]  # a record as JSON gives it
 Record = TypeVar("Record", "Document", "Page", Block, Table, Cell)
 
 
@@ -40,16 +43,12 @@ class Document:
     pages: tuple[Page, ...]
 
     def to_markdown(self) -> str:
-        pages = (rendering.to_markdown(page.blocks, describe_loss(page)) for page in self.pages)
-        return "\n".join(text + "\n" for text in pages if text)
+        texts = [rendering.to_markdown(page.blocks, describe_loss(page)) for page in self.pages]
+        return "\n".join(text + "\n" for text in texts if text)
 
     def to_html(self) -> str:
-        sections = (
-            f'<section id="page-{page.number:d}" data-size="{page.width:d} {page.height:d}">\n'
-            f"{rendering.to_html(page.blocks, describe_loss(page))}\n</section>"
-            for page in self.pages
-        )
-        return rendering.html_file(self.source, "\n".join(sections))
+        body = "\n".join(_html_section(page) for page in self.pages)
+        return rendering.html_file(self.source, body)
 
     def to_json(self) -> str:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -63,13 +62,15 @@ class Document:
             raise ValueError(f"The text is not JSON: {error}. Pass a file's content, not its name.") from error
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise ValueError(f'The JSON lacks "format": "{FORMAT}". Pass what `parse` or `Document.to_json` wrote.')
-        if (version := saved.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        version = saved.get("format_version")
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"The document has format version {version!r}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade nemotron-h-vl."
             )
         try:
-            return _restore(Document, saved, pages=tuple(map(_restore_page, saved["pages"])))
+            pages = tuple(_restore_page(page) for page in saved["pages"])
+            return _restore(Document, saved, pages=pages)
         except (LookupError, TypeError) as error:
             raise ValueError(f"The document is damaged ({type(error).__name__}: {error}). Parse it again.") from error
 
@@ -78,19 +79,34 @@ def describe_loss(page: Page) -> str | None:
     """What a reader must be told, where the page's blocks are not all of it."""
     if page.error is not None:
         return f"Page {page.number} failed: {page.error}"
-    return f"Page {page.number} was cut off at the length limit." if page.cut_off else None
+    if page.cut_off:
+        return f"Page {page.number} was cut off at the length limit."
+    return None
 
 
-def _restore_page(saved: Any) -> Page:
-    return _restore(Page, saved, blocks=tuple(map(_restore_block, saved["blocks"])))
+def _html_section(page: Page) -> str:
+    content = rendering.to_html(page.blocks, describe_loss(page))
+    return f'<section id="page-{page.number:d}" data-size="{page.width:d} {page.height:d}">\n{content}\n</section>'
 
 
-def _restore_block(saved: Any) -> Block:
-    if table := saved["table"]:
-        table = _restore(Table, table, cells=tuple(_restore(Cell, cell) for cell in table["cells"]))
-    return _restore(Block, saved, box=saved["box"] and tuple(saved["box"]), table=table)
+def _restore_page(saved: Saved) -> Page:
+    blocks = tuple(_restore_block(block) for block in saved["blocks"])
+    return _restore(Page, saved, blocks=blocks)
 
 
-def _restore(kind: type[Record], saved: Any, **parts: Any) -> Record:
-    """Other keys are passed over, so that a later release can add some within a version."""
-    return kind(**{field.name: saved[field.name] for field in fields(kind)} | parts)
+def _restore_block(saved: Saved) -> Block:
+    table = _restore_table(saved["table"]) if saved["table"] else None
+    box = tuple(saved["box"]) if saved["box"] else None
+    return _restore(Block, saved, box=box, table=table)
+
+
+def _restore_table(saved: Saved) -> Table:
+    cells = tuple(_restore(Cell, cell) for cell in saved["cells"])
+    return _restore(Table, saved, cells=cells)
+
+
+def _restore(kind: type[Record], saved: Saved, **restored_fields: object) -> Record:
+    """Unknown keys are ignored, so that a later release can add some within a version."""
+    values = {field.name: saved[field.name] for field in fields(kind)}
+    values.update(restored_fields)
+    return kind(**values)

@@ -18,48 +18,33 @@ MATH = re.compile(
     r"|(?<!\\)\\\[(?=(?:(?!\\\])[^`])*?(?:[=^+]|\\[a-zA-Z,;]))[^`]+?\\\]"
 )
 LETTER = r"0-9A-Za-z\u00c0-\u052f"  # of scripts with spaces between words; in others, emphasis opens anywhere
-OWN_SYNTAX = {
-    "math": MATH,
-    "script": re.compile(r"<(su[pb])>.*?</\1>"),
-    "break": re.compile(r"<br ?/?>|\n"),
-    # 2*3*4 is a product, and not 234. The stars of 4111-****-1111 and ***-**-1234 hide digits.
-    "text": re.compile(rf"(?<=[{LETTER}])\*(?=[{LETTER}])|\*{{4,}}|\*+(?:[-./]\*+)+(?=[-./]\d)"),
-}
+SCRIPT = re.compile(r"<(?P<tag>su[pb])>(?P<content>.*?)</(?P=tag)>")
+BREAK = re.compile(r"<br ?/?>|\n")
+# 2*3*4 is a product, and not 234. The stars of 4111-****-1111 and ***-**-1234 hide digits.
+LITERAL_STARS = re.compile(rf"(?<=[{LETTER}])\*(?=[{LETTER}])|\*{{4,}}|\*+(?:[-./]\*+)+(?=[-./]\d)")
 OPERATOR = re.compile(rf"(?<=[{LETTER})\]])\*+(?=[{LETTER}(\[])")  # as in x**2, unless it ends emphasis
+# The type of token that each pattern gives, in the order in which they are tried.
+OWN_SYNTAX = (("math", MATH), ("script", SCRIPT), ("break", BREAK), ("text", LITERAL_STARS), ("text", OPERATOR))
+
 MARKUP_IN_TEXT = re.compile(r"[\\`*~$]|(?<![^\W_])_|_(?![^\W_])|\](?=\()|&(?=#?\w+;)|:(?=//)|(?<=[wW]{3})\.")
 MARKUP_IN_MATH = re.compile(r"<(?! )|\](?=\()|&(?=#?\w+;)|:(?=//)|[wW]{3}(?=\.)")
+TAG_OPENING = re.compile(r"<(?! )")
 # What would open a heading, a quotation, a list, a rule, a table or a link's definition.
 LINE_OPENING = re.compile(r"^(?:(?=[#>+=|:-])|\d+(?=[.)](?: |$))|(?=\[[\s\S]*\]:))", re.MULTILINE)
+# Matches a script, a NUL and the text that follows, if a reader can tell where the script ends.
+SCRIPT_WITH_CLEAR_END = re.compile(r"[-+\u2212]?\d+\0(?![.,]?\d)|(?:\w+|\W)\0(?!\w)")
+DOLLARS_FOR_BRACKET = {r"\(": "$", r"\[": "$$"}  # few renderers know the brackets
 
 
 def to_html(text: str) -> str:
-    def write(token: Token) -> str:
-        match token.type:
-            case "text":
-                return escape(token.content)
-            case "math":
-                return f'<span class="math">{escape(token.content)}</span>'
-            case "code_inline":
-                return f"<code>{escape(token.content)}</code>"
-            case "script":
-                return f"<{token.tag}>{to_html(token.content)}</{token.tag}>"
-            case "break" | "hardbreak":
-                return "<br>"
-        return f"<{token.tag}>" if token.nesting > 0 else f"</{token.tag}>"
-
-    return "".join(map(write, _tokens(text)))
+    return "".join(_html_token(token) for token in _tokens(text))
 
 
 def to_plain(text: str) -> str:
     """A superscript gets a ^ and a subscript a _, so that ten squared does not read as 102."""
     written = ""
-    for token in reversed(_tokens(text)):
-        if token.type == "script":
-            script = to_plain(token.content)
-            has_clear_end = re.match(r"[-+\u2212]?\d+\0(?![.,]?\d)|(?:\w+|\W)\0(?!\w)", f"{script}\0{written}")
-            written = ("^" if token.tag == "sup" else "_") + (script if has_clear_end else f"({script})") + written
-        else:
-            written = ("\n" if token.type in ("break", "hardbreak") else token.content) + written
+    for token in reversed(_tokens(text)):  # how a script is written depends on what follows it
+        written = _plain_token(token, following=written) + written
     return written
 
 
@@ -70,49 +55,111 @@ def to_markdown_line(text: str) -> str:
 
 def to_markdown_paragraph(text: str) -> str:
     # Not <br>: alone on a line, it opens a block of raw HTML, in which no escape holds.
-    return LINE_OPENING.sub(r"\g<0>\\", "  \n".join(_markdown_lines(text)))
+    paragraph = "  \n".join(_markdown_lines(text))
+    return LINE_OPENING.sub(r"\g<0>\\", paragraph)
 
 
 def safe_math(latex: str) -> str:
     """A renderer without math reads it as Markdown. A space means nothing in math, and breaks a tag or a link."""
-    return MARKUP_IN_MATH.sub(r"\g<0> ", " ".join(latex.split()))
+    one_line = " ".join(latex.split())
+    return MARKUP_IN_MATH.sub(r"\g<0> ", one_line)
+
+
+def _html_token(token: Token) -> str:
+    match token.type:
+        case "text":
+            return escape(token.content)
+        case "math":
+            return f'<span class="math">{escape(token.content)}</span>'
+        case "code_inline":
+            return f"<code>{escape(token.content)}</code>"
+        case "script":
+            return f"<{token.tag}>{to_html(token.content)}</{token.tag}>"
+        case "break" | "hardbreak":
+            return "<br>"
+        case _:  # emphasis opens or closes
+            return f"<{token.tag}>" if token.nesting > 0 else f"</{token.tag}>"
+
+
+def _plain_token(token: Token, following: str) -> str:
+    match token.type:
+        case "script":
+            sign = "^" if token.tag == "sup" else "_"
+            script = to_plain(token.content)
+            if SCRIPT_WITH_CLEAR_END.match(f"{script}\0{following}"):
+                return sign + script
+            return f"{sign}({script})"
+        case "break" | "hardbreak":
+            return "\n"
+        case _:
+            return token.content
 
 
 def _markdown_lines(text: str) -> list[str]:
-    def write(token: Token) -> str:
-        match token.type:
-            case "text":
-                return re.sub(r"<(?! )", "&lt;", MARKUP_IN_TEXT.sub(r"\\\g<0>", token.content))
-            case "math":  # few renderers know \( \) and \[ \]
-                dollars = {r"\(": "$", r"\[": "$$"}.get(token.content[:2])
-                return safe_math(dollars + token.content[2:-2].strip() + dollars if dollars else token.content)
-            case "code_inline":
-                gap = " " if "`" in token.content else ""
-                return f"{token.markup}{gap}{token.content}{gap}{token.markup}"
-            case "script":
-                return f"<{token.tag}>{to_markdown_line(token.content)}</{token.tag}>"
-            case "break" | "hardbreak":
-                return "\n"
-        return token.markup
+    markdown = "".join(_markdown_token(token) for token in _tokens(text))
+    return [line.strip() for line in markdown.split("\n") if line.strip()]
 
-    return [line.strip() for line in "".join(map(write, _tokens(text))).split("\n") if line.strip()]
+
+def _markdown_token(token: Token) -> str:
+    match token.type:
+        case "text":
+            escaped = MARKUP_IN_TEXT.sub(r"\\\g<0>", token.content)
+            return TAG_OPENING.sub("&lt;", escaped)
+        case "math":
+            return safe_math(_with_dollars(token.content))
+        case "code_inline":
+            gap = " " if "`" in token.content else ""
+            return f"{token.markup}{gap}{token.content}{gap}{token.markup}"
+        case "script":
+            return f"<{token.tag}>{to_markdown_line(token.content)}</{token.tag}>"
+        case "break" | "hardbreak":
+            return "\n"
+        case _:  # emphasis opens or closes
+            return token.markup
+
+
+def _with_dollars(math: str) -> str:
+    dollars = DOLLARS_FOR_BRACKET.get(math[:2])
+    if dollars is None:
+        return math
+    return dollars + math[2:-2].strip() + dollars
 
 
 def _read_own_syntax(state: StateInline, silent: bool) -> bool:
-    for name, pattern in (*OWN_SYNTAX.items(), ("text", OPERATOR)):
+    """A rule of markdown-it: returns whether it took some text. With `silent`, it adds no token."""
+    for token_type, pattern in OWN_SYNTAX:
         found = pattern.match(state.src, state.pos, state.posMax)
-        if found and not (pattern is OPERATOR and _is_in_emphasis(state)):
-            if not silent:
-                # A script's content is read apart, so that the stars of two footnote marks do not pair up.
-                token = state.push(name, found[1] if name == "script" else "", 0)
-                token.content = found[0][len("<sup>") : -len("</sup>")] if name == "script" else found[0]
-            state.pos = found.end()
-            return True
+        if not found:
+            continue
+        if pattern is OPERATOR and _is_in_emphasis(state):
+            continue
+        if not silent:
+            _push_token(state, token_type, found)
+        state.pos = found.end()
+        return True
     return False
 
 
+def _push_token(state: StateInline, token_type: str, found: re.Match[str]) -> None:
+    if token_type == "script":
+        # Its content is read apart, so that the stars of two footnote marks do not pair up.
+        token = state.push(token_type, found["tag"], 0)
+        token.content = found["content"]
+    else:
+        token = state.push(token_type, "", 0)
+        token.content = found[0]
+
+
 def _is_in_emphasis(state: StateInline) -> bool:
-    return sum(-1 if star.close else star.open for star in state.delimiters if star.marker == ord("*")) > 0
+    depth = 0
+    for delimiter in state.delimiters:
+        if delimiter.marker != ord("*"):
+            continue
+        if delimiter.close:
+            depth -= 1
+        elif delimiter.open:
+            depth += 1
+    return depth > 0
 
 
 PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "escape"])

@@ -5,12 +5,15 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import IO, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import numpy as np
 import pypdfium2
 from PIL import ExifTags, Image, ImageSequence
+from PIL.TiffImagePlugin import TiffImageFile
+from torch import Tensor
 
 from nemotron_h_vl.media.files import MediaFile, is_file_source, is_url
 from nemotron_h_vl.media.image_viewing import as_shown
@@ -24,41 +27,55 @@ from nemotron_h_vl.media.images import (
 )
 from nemotron_h_vl.media.limits import Limits, positive_integer, positive_number
 
+Size = tuple[int, int]  # width, height
+PageSource = str | os.PathLike[str] | bytes | bytearray | IO[bytes] | MediaFile | Image.Image | np.ndarray | Tensor
+
 DEFAULT_DPI = 150  # A4 and Letter fit the model's canvas without being resampled
 POINTS_PER_INCH = 72
 MOST_STRETCH = 5  # resolutions that differ by more are taken for a mistake
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+DAMAGED_SIZE = (0, 0)
+PDF_MARK = b"%PDF-"
 PDFIUM_LOCK = threading.Lock()  # it is not thread-safe, even across documents
 ENCRYPTED = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
 
 
 class PageFile:
-    """Knows each page's size before any is decoded. Pages count from 1."""
+    """Knows each page's size before any is decoded. Pages count from 1. An image in memory has no `file`."""
 
-    sizes: list[tuple[int, int]]
+    sizes: list[Size]
     dpi: float | None = None
 
-    def __init__(self, source: Any, limits: Limits) -> None:
-        self.source, self.limits, self._stamp = source, limits, _stamp(source)
+    def __init__(self, file: MediaFile | None, limits: Limits) -> None:
+        self.limits = limits
+        self._name = file.name if file else "the image"
+        self._path = file.path if file else None
+        self._stamp = _stamp(self._path)
 
     def select(self, pages: Iterable[int] | None) -> list[int]:
-        if not isinstance(pages, Iterable | None):
+        """These numbers, or all of them, in order and without repeats."""
+        if pages is None:
+            return list(range(1, len(self.sizes) + 1))
+        if not isinstance(pages, Iterable):
             raise TypeError(f"pages takes a list of numbers, such as [{pages}].")
-        count, numbers = len(self.sizes), set()
-        for page in range(1, count + 1) if pages is None else pages:
-            if (number := positive_integer("A page's number", page)) > count:
-                name = getattr(self.source, "name", "the image")
-                raise ValueError(f"There is no page {number} in {name}, which ends with page {count}.")
-            numbers.add(number)
-        return sorted(numbers)
+        return sorted({self.check_number(page) for page in pages})
+
+    def check_number(self, page: int) -> int:
+        number = positive_integer("A page's number", page)
+        if number > len(self.sizes):
+            raise ValueError(f"There is no page {number} in {self._name}, which ends with page {len(self.sizes)}.")
+        return number
 
     def check(self, number: int) -> None:
-        check_size(*self.sizes[number - 1], self.limits)
+        """Raises ValueError if the page is damaged or too large."""
+        width, height = self.sizes[number - 1]
+        check_size(width, height, self.limits)
 
     def read(self, number: int) -> Image.Image:
         """RGB, and upright."""
         self.check(number)
-        if _stamp(self.source) != self._stamp:
-            raise OSError(f"{self.source.name} changed while it was being read.")
+        if _stamp(self._path) != self._stamp:
+            raise OSError(f"{self._name} changed while it was being read.")
         return self._decode(number - 1)
 
     def _decode(self, index: int) -> Image.Image:
@@ -66,10 +83,12 @@ class PageFile:
 
 
 class Pdf(PageFile):
-    def __init__(self, source: MediaFile, limits: Limits, dpi: float) -> None:
-        super().__init__(source, limits)
+    def __init__(self, file: MediaFile, limits: Limits, dpi: float) -> None:
+        super().__init__(file, limits)
+        self._file = file
+        self.dpi = dpi
         # PDFium rounds sizes up, and a rounding error would make 8.5 inches at 150 dpi 1276 pixels.
-        self.dpi, self._scale = dpi, dpi / POINTS_PER_INCH * (1 - 1e-7)
+        self._scale = dpi / POINTS_PER_INCH * (1 - 1e-7)
         with self._opened() as pdf:
             self.sizes = [self._size(pdf, index) for index in range(len(pdf))]
 
@@ -80,11 +99,11 @@ class Pdf(PageFile):
         subject = f"At {self.dpi:g} dpi the page is {width} x {height}, or {width * height:,} pixels"
         self.limits.enforce("max_image_pixels", width * height, subject, "lower the dpi")
 
-    def _size(self, pdf: Any, index: int) -> tuple[int, int]:
+    def _size(self, pdf: pypdfium2.PdfDocument, index: int) -> Size:
         try:
             width, height = pdf.get_page_size(index)
         except pypdfium2.PdfiumError:  # the other pages may be sound
-            return 0, 0
+            return DAMAGED_SIZE
         return math.ceil(width * self._scale), math.ceil(height * self._scale)
 
     def _decode(self, index: int) -> Image.Image:
@@ -96,101 +115,140 @@ class Pdf(PageFile):
             return image
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[pypdfium2.PdfDocument]:
         """Anew for each page, because an open document keeps the images and fonts of every page that it has drawn."""
-        with PDFIUM_LOCK, self.source.reading("PDF"):
-            try:
-                pdf = pypdfium2.PdfDocument(self.source.path or self.source.content)
-            except pypdfium2.PdfiumError as error:
-                if error.err_code in ENCRYPTED:
-                    raise OSError(
-                        "it is encrypted. Save a copy without the password, as with qpdf --decrypt."
-                    ) from error
-                raise OSError("it is damaged, incomplete or without pages. Download or export it again.") from error
-            with pdf:
-                yield pdf
+        with PDFIUM_LOCK, self._file.reading("PDF"), _open_pdf(self._file) as pdf:
+            yield pdf
 
 
 class Tiff(PageFile):
-    def __init__(self, source: MediaFile, limits: Limits) -> None:
-        super().__init__(source, limits)
-        frames: list[tuple[int, tuple[int, int]]] = []
-        try:
-            with self._opened() as tiff:
-                for frame in ImageSequence.Iterator(tiff):
-                    frames.append((tiff.tag_v2.get(TIFF_SUBFILE_TYPE, 0), _in_square_pixels(frame)))
-        except (OSError, ValueError):
-            if not frames:
-                raise
-            frames.append((0, (0, 0)))
-        self._frames = [index for index, (kind, _) in enumerate(frames) if not kind & TIFF_PREVIEW_OR_MASK] or [0]
-        self.sizes = [frames[index][1] for index in self._frames]
+    def __init__(self, file: MediaFile, limits: Limits) -> None:
+        super().__init__(file, limits)
+        self._file = file
+        frames = self._list_frames()
+        self._frame_indices = [index for index, frame in enumerate(frames) if frame.is_page]
+        if not self._frame_indices:
+            self._frame_indices = [0]
+        self.sizes = [frames[index].size for index in self._frame_indices]
 
     def check(self, number: int) -> None:
-        if self.sizes[number - 1] == (0, 0):
+        if self.sizes[number - 1] == DAMAGED_SIZE:
             raise ValueError("The TIFF is damaged or cut short here, so any later pages are missing too.")
         super().check(number)
 
+    def _list_frames(self) -> list["_TiffFrame"]:
+        """Damage after the first frame counts as one more page, so that the loss is reported."""
+        frames = []
+        try:
+            with self._opened() as tiff:
+                for _ in ImageSequence.Iterator(tiff):  # moves `tiff` to each frame
+                    is_preview_or_mask = tiff.tag_v2.get(TIFF_SUBFILE_TYPE, 0) & TIFF_PREVIEW_OR_MASK
+                    frames.append(_TiffFrame(_in_square_pixels(tiff), is_page=not is_preview_or_mask))
+        except (OSError, ValueError):
+            if not frames:
+                raise
+            frames.append(_TiffFrame(DAMAGED_SIZE, is_page=True))
+        return frames
+
     def _decode(self, index: int) -> Image.Image:
         with self._opened() as tiff:
-            tiff.seek(self._frames[index])
-            return as_shown(tiff).resize(self.sizes[index])
+            tiff.seek(self._frame_indices[index])
+            image = as_shown(tiff)
+            if image.size == self.sizes[index]:  # `resize` would copy it
+                return image
+            return image.resize(self.sizes[index])
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        with self.source.reading("TIFF"), identify(self.source) as tiff, _without_pillows_limit():
-            yield tiff
+    def _opened(self) -> Iterator[TiffImageFile]:
+        with self._file.reading("TIFF"), identify(self._file) as tiff, _without_pillows_limit():
+            yield cast(TiffImageFile, tiff)
+
+
+class _TiffFrame(NamedTuple):
+    size: Size
+    is_page: bool
 
 
 class OneImage(PageFile):
-    def __init__(self, source: Any, limits: Limits) -> None:
-        super().__init__(source, limits)
+    def __init__(self, source: PageSource, limits: Limits) -> None:
+        super().__init__(source if isinstance(source, MediaFile) else None, limits)
         self._picture = Picture(source, limits)
         self.sizes = [self._picture.size]
 
     def _decode(self, index: int) -> Image.Image:
         rgb = self._picture.read()
-        return Image.fromarray(rgb if rgb.dtype == np.uint8 else (rgb * 255).round().astype(np.uint8))
+        if rgb.dtype != np.uint8:
+            rgb = (rgb * 255).round().astype(np.uint8)
+        return Image.fromarray(rgb)
 
 
-def open_pages(source: Any, limits: Limits, dpi: float | None = None) -> PageFile:
+def open_pages(source: PageSource, limits: Limits, dpi: float | None = None) -> PageFile:
     """The content tells the format. Only a PDF uses `dpi`."""
     if not is_file_source(source):
         return OneImage(source, limits)
     file = MediaFile.of(source, limits)
-    with file.reading("file"), file.open() as stream:
-        head, kind = stream.read(1024), None
-        if not head.startswith(b"%PDF-"):
-            with identify(file) as image:
-                kind = image and image.format
-        if not kind and b"%PDF-" not in head:  # readers allow other bytes before the mark
-            raise OSError("it is neither a PDF nor an image in a format that Pillow reads")
-    if not kind:
-        return Pdf(file, limits, DEFAULT_DPI if dpi is None else positive_number("dpi", dpi))
-    return Tiff(file, limits) if kind == "TIFF" else OneImage(file, limits)
+    file_format = _detect_format(file)
+    if file_format == "PDF":
+        dpi = DEFAULT_DPI if dpi is None else positive_number("dpi", dpi)
+        return Pdf(file, limits, dpi)
+    if file_format == "TIFF":
+        return Tiff(file, limits)
+    return OneImage(file, limits)
 
 
-def name_of(source: Any) -> str:
+def name_of(source: PageSource) -> str:
     """A path or a URL as it was given, less a URL's password and query, which may hold a key."""
     if not isinstance(source, str | os.PathLike) or is_url(source, ("data:",)):
         return ""
     if not is_url(source):
         return str(os.fspath(source))
     url = urlsplit(str(source))
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    _, _, host = url.netloc.rpartition("@")
+    return f"{url.scheme}://{host}{url.path}"
 
 
-def _in_square_pixels(frame: Any) -> tuple[int, int]:
+def _detect_format(file: MediaFile) -> str:
+    """Pillow's name for an image's format, or "PDF"."""
+    with file.reading("file"), file.open() as stream:
+        head = stream.read(1024)
+        if head.startswith(PDF_MARK):
+            return "PDF"
+        with identify(file) as image:
+            if image is not None and image.format:
+                return image.format
+        if PDF_MARK in head:  # readers allow other bytes before the mark
+            return "PDF"
+        raise OSError("it is neither a PDF nor an image in a format that Pillow reads")
+
+
+def _open_pdf(file: MediaFile) -> pypdfium2.PdfDocument:
+    try:
+        return pypdfium2.PdfDocument(file.path or file.content)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in ENCRYPTED:
+            raise OSError("it is encrypted. Save a copy without the password, as with qpdf --decrypt.") from error
+        raise OSError("it is damaged, incomplete or without pages. Download or export it again.") from error
+
+
+def _in_square_pixels(frame: TiffImageFile) -> Size:
     """A page's size as it prints. A fax has half as many dots to the inch down the page as across it."""
-    (width, height), dpi = frame.size, [float(each) for each in frame.info.get("dpi", (1, 1))]
-    across, down = reversed(dpi) if frame.tag_v2.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else dpi
+    width, height = frame.size
+    dpi = [float(each) for each in frame.info.get("dpi", (1, 1))]
+    if frame.tag_v2.get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS:
+        dpi.reverse()
+    across, down = dpi
     if not 0 < across / MOST_STRETCH <= down <= across * MOST_STRETCH:
         return width, height
-    return round(width * max(down / across, 1)), round(height * max(across / down, 1))
+    if down > across:
+        return round(width * (down / across)), height
+    if across > down:
+        return width, round(height * (across / down))
+    return width, height
 
 
-def _stamp(source: Any) -> tuple[int, int] | None:
-    if not isinstance(source, MediaFile) or source.path is None:
+def _stamp(path: Path | None) -> tuple[int, int] | None:
+    """Changes when the file does."""
+    if path is None:
         return None
-    status = source.path.stat()
+    status = path.stat()
     return status.st_size, status.st_mtime_ns

@@ -37,14 +37,18 @@ class Table:
 
     def to_markdown(self) -> str:
         """Markdown has no spans, and needs a header, so the first row serves as one."""
-        head, *body = self._grid(lambda cell: inline.to_markdown_line(cell.markdown).replace("|", r"\|"))
-        return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * self.columns, *body))
+        header, *body = self._grid(_markdown_cell)
+        rule = ["---"] * self.columns
+        lines = ["| " + " | ".join(row) + " |" for row in (header, rule, *body)]
+        return "\n".join(lines)
 
     def to_html(self) -> str:
-        return "\n".join(["<table>", *(f"<tr>{''.join(row)}</tr>" for row in self._grid(_html_cell)), "</table>"])
+        rows = ["<tr>" + "".join(row) + "</tr>" for row in self._grid(_html_cell)]
+        return "\n".join(["<table>", *rows, "</table>"])
 
     def to_csv(self) -> str:
-        csv.writer(file := io.StringIO()).writerows(self._grid(_csv_cell))
+        file = io.StringIO()
+        csv.writer(file).writerows(self._grid(_csv_cell))
         return file.getvalue()
 
     def _grid(self, write: Callable[[Cell], str]) -> list[list[str]]:
@@ -55,13 +59,21 @@ class Table:
         return grid
 
 
+def _markdown_cell(cell: Cell) -> str:
+    return inline.to_markdown_line(cell.markdown).replace("|", r"\|")
+
+
 def _html_cell(cell: Cell) -> str:
-    tag, spans = "th" if cell.is_header else "td", {"rowspan": cell.row_span, "colspan": cell.column_span}
-    attributes = "".join(f' {name}="{span:d}"' for name, span in spans.items() if span > 1)
+    tag = "th" if cell.is_header else "td"
+    attributes = ""
+    if cell.row_span > 1:
+        attributes += f' rowspan="{cell.row_span:d}"'
+    if cell.column_span > 1:
+        attributes += f' colspan="{cell.column_span:d}"'
     return f"<{tag}{attributes}>{inline.to_html(cell.markdown)}</{tag}>"
 
 
 def _csv_cell(cell: Cell) -> str:
     """A spreadsheet takes what follows an apostrophe as text."""
-    would_run = FORMULA_START.match(cell.text) and not NUMBER_OR_DASH.fullmatch(cell.text)
-    return "'" + cell.text if would_run else cell.text
+    is_formula = FORMULA_START.match(cell.text) and not NUMBER_OR_DASH.fullmatch(cell.text)
+    return "'" + cell.text if is_formula else cell.text
