@@ -15,7 +15,8 @@ from support.video_samples import write_video
 
 from nemotron_h_vl import demo
 from nemotron_h_vl.checkpoints import finding
-from nemotron_h_vl.cli.main import DEFAULT_MODEL, main
+from nemotron_h_vl.cli.arguments import DEFAULT_MODEL
+from nemotron_h_vl.cli.main import main
 
 COMMAND = ("-c", "from nemotron_h_vl.cli.main import main; raise SystemExit(main())")
 

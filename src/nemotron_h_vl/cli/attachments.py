@@ -1,33 +1,40 @@
 """Files named on the command line -> parts of a message, checked before any model is fetched."""
 
 import os
-from typing import Any
 
+from nemotron_h_vl.cli.arguments import Options, only_limits
 from nemotron_h_vl.media.files import MediaFile, UnreadableFileError
 from nemotron_h_vl.media.images import Picture, identify
-from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
+from nemotron_h_vl.media.limits import Limits
 from nemotron_h_vl.media.video_files import UnknownFormatError
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
 from nemotron_h_vl.nano.video_processing import Sampling, Video
 
 
-def attach(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def attach(name: str, options: Options) -> dict[str, str | MediaFile]:
     """The content tells an image from a video, whatever the name ends in. A folder holds a video's frames."""
-    limits = Limits(**{option: value for option, value in options.items() if option in LIMIT_NAMES})
+    limits = Limits(**only_limits(options))
     sampling = Sampling(limits, options.get("fps"), options.get("num_frames"))
-    source: Any = name
-    if not os.path.isdir(name):  # noqa: PTH112 (pathlib raises on a long data URL)
-        source = MediaFile(name, limits)
-        if _is_still(source):
-            Picture(source, limits).read()
-            return {"type": "image", "image": source}
+    if os.path.isdir(name):  # noqa: PTH112 (pathlib raises on a long data URL)
+        _read_first_frame(name, sampling, limits)
+        return {"type": "video", "video": name}
+
+    file = MediaFile(name, limits)
+    if _is_still(file):
+        Picture(file, limits).read()
+        return {"type": "image", "image": file}
     try:
-        next(Video(source, None, sampling, limits).read())
+        _read_first_frame(file, sampling, limits)
     except UnreadableFileError as error:
         if isinstance(error.__cause__, UnknownFormatError):
-            raise ValueError(f"Cannot read {source.name}: it is neither an image nor a video, or is cut off") from error
+            raise ValueError(f"Cannot read {file.name}: it is neither an image nor a video, or is cut off") from error
         raise
-    return {"type": "video", "video": source}
+    return {"type": "video", "video": file}
+
+
+def _read_first_frame(source: str | MediaFile, sampling: Sampling, limits: Limits) -> None:
+    video = Video(source, None, sampling, limits)
+    next(video.read())
 
 
 def _is_still(file: MediaFile) -> bool:
@@ -35,4 +42,5 @@ def _is_still(file: MediaFile) -> bool:
     with file.reading("image"), identify(file) as image:
         if image is None:
             return file.path is not None and file.path.suffix.lower() in FRAME_SUFFIXES
-        return not (image.format == "GIF" and getattr(image, "is_animated", False))
+        is_animated_gif = image.format == "GIF" and getattr(image, "is_animated", False)
+        return not is_animated_gif

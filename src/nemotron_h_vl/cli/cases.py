@@ -2,8 +2,8 @@
 
 import base64
 from pathlib import Path
-from typing import Any
 
+from nemotron_h_vl.documents.client import JsonObject
 from nemotron_h_vl.media.files import MediaFile, is_url
 from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits, positive_integer
@@ -13,43 +13,56 @@ from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
 KEYS = ("name", "messages", "tools", "max_tokens", "max_num_tiles")
 
 
-def make_request(case: dict[str, Any], folder: Path, max_tokens: int, limits: Limits) -> dict[str, Any]:
+def make_request(case: JsonObject, folder: Path, max_tokens: int, limits: Limits) -> JsonObject:
     """In OpenAI's form, with vLLM's field for the tile limit. Paths are relative to `folder`."""
-    if unknown := sorted(case.keys() - set(KEYS)):
-        raise ValueError(f"a case has the keys {', '.join(map(repr, KEYS))}, and not {unknown[0]!r}.")
-    if not isinstance(case.get("messages"), list) or not case["messages"]:
+    unknown = case.keys() - set(KEYS)
+    if unknown:
+        known = ", ".join(map(repr, KEYS))
+        raise ValueError(f"a case has the keys {known}, and not {min(unknown)!r}.")
+    messages = case.get("messages")
+    if not isinstance(messages, list) or not messages:
         raise ValueError("a case needs 'messages', a list of one or more.")
     request = {
-        "messages": [_with_data_urls(message, folder, limits) for message in case["messages"]],
+        "messages": [_with_data_urls(message, folder, limits) for message in messages],
         "max_tokens": positive_integer("max_tokens", case.get("max_tokens", max_tokens)),
     }
     if case.get("tools"):
-        request |= {"tools": case["tools"], "tool_choice": "none"}  # a server then needs no parser for calls
+        request["tools"] = case["tools"]
+        request["tool_choice"] = "none"  # a server then needs no parser for calls
     if "max_num_tiles" in case:
-        request["mm_processor_kwargs"] = {"max_num_tiles": positive_integer("'max_num_tiles'", case["max_num_tiles"])}
+        max_num_tiles = positive_integer("'max_num_tiles'", case["max_num_tiles"])
+        request["mm_processor_kwargs"] = {"max_num_tiles": max_num_tiles}
     return request
 
 
-def _with_data_urls(given: Any, folder: Path, limits: Limits) -> dict[str, Any]:
-    (message,), images, videos = read_chat([given], MEDIA_OPTIONS)
-    if not (images or videos):
+def _with_data_urls(given: JsonObject, folder: Path, limits: Limits) -> JsonObject:
+    messages, images, videos = read_chat([given], MEDIA_OPTIONS)
+    message = messages[0]
+    if not images and not videos:
         return message
-    sources, parts = {"image": iter(images), "video": iter(videos)}, []
+    sources = {"image": iter(images), "video": iter(videos)}
+    parts = []
     for part in message["content"]:
-        if (kind := part["type"]) in sources:
+        kind = part["type"]
+        if kind in sources:
             url = _data_url(next(sources[kind], None), kind, folder, limits)
-            part = {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
-        parts.append(part)
+            parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
+        else:
+            parts.append(part)
     return message | {"content": parts}
 
 
-def _data_url(source: Any, kind: str, folder: Path, limits: Limits) -> str:
+def _data_url(source: object, kind: str, folder: Path, limits: Limits) -> str:
     if not isinstance(source, str):
         raise ValueError(f"each {kind} must be one file, named by a path or a URL.")
-    is_path = not is_url(source, ("http://", "https://", "data:"))
-    file = MediaFile(folder / Path(source).expanduser() if is_path else source, limits)
+    if is_url(source, ("http://", "https://", "data:")):
+        file = MediaFile(source, limits)
+    else:
+        file = MediaFile(folder / Path(source).expanduser(), limits)
+    media_type = _media_type(file, kind)
     with file.open() as stream:
-        return f"data:{_media_type(file, kind)};base64,{base64.b64encode(stream.read()).decode()}"
+        content = base64.b64encode(stream.read()).decode()
+    return f"data:{media_type};base64,{content}"
 
 
 def _media_type(file: MediaFile, kind: str) -> str:

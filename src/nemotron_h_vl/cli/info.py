@@ -3,11 +3,11 @@
 import platform
 from argparse import Namespace
 from importlib import metadata
-from typing import Any
 
 import torch
 
 from nemotron_h_vl.checkpoints.memory import free_memory
+from nemotron_h_vl.cli.arguments import Options
 from nemotron_h_vl.ops.mamba_cuda import INSTALL_COMMANDS, describe_missing, missing_packages
 
 PACKAGES = (
@@ -25,11 +25,14 @@ PACKAGES = (
 KERNELS = {"Mamba scan, step, norm": "mamba-ssm", "Mamba convolution": "causal-conv1d"}
 
 
-def run(args: Namespace, options: dict[str, Any]) -> None:
+def run(args: Namespace, options: Options) -> None:
     place, free = free_memory()
-    rows = {"Python": platform.python_version(), **{package: _version(package) for package in PACKAGES}}
+    rows = {"Python": platform.python_version()}
+    for package in PACKAGES:
+        rows[package] = _version(package)
     rows["Device"] = f"{_device()}; {free / 1e9:.1f} GB of {place} free"
-    rows |= {operations: _kernel(package) for operations, package in KERNELS.items()}
+    for operations, package in KERNELS.items():
+        rows[operations] = _kernel(package)
     rows["Attention"] = _attention()
     for label, value in rows.items():
         print(f"{label:<24}{value}")
@@ -53,11 +56,14 @@ def _device() -> str:
 def _kernel(package: str) -> str:
     if not torch.cuda.is_available():
         return f"torch, because {package} needs a CUDA device and there is none"
-    return f"torch, because {package} cannot be imported" if package in missing_packages() else package
+    if package in missing_packages():
+        return f"torch, because {package} cannot be imported"
+    return package
 
 
 def _attention() -> str:
     if not torch.cuda.is_available():
         return "sdpa"
-    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
-    return "sdpa, on its flash kernel" if has_flash else "sdpa; this GPU or build of torch has no flash kernel"
+    if torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0):
+        return "sdpa, on its flash kernel"
+    return "sdpa; this GPU or build of torch has no flash kernel"

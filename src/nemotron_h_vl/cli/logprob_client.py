@@ -1,19 +1,21 @@
 """Ask an OpenAI-compatible server for greedy tokens and their log-probabilities."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nemotron_h_vl.documents.client import Client
+from nemotron_h_vl.documents.client import Client, JsonObject
 
 # The penalties are named because a server takes its defaults from the checkpoint.
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": True}
 # vLLM's own fields. A server that ignores them gives tokens as text, and only the prompt's length.
 WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-Token = int | str
+ID_PREFIX = "token_id:"
+
+Token = int | str  # its id, or failing that its text
 
 
 class Step(NamedTuple):
     token: Token
-    top: dict[Token, float]
+    top: dict[Token, float]  # the log-probabilities of the likeliest tokens
 
 
 class Answer(NamedTuple):
@@ -23,22 +25,30 @@ class Answer(NamedTuple):
 
 
 class LogprobClient(Client):
-    def ask(self, request: dict[str, Any], top: int) -> Answer:
-        return read_answer(self.complete(request | GREEDY | WITH_IDS | {"top_logprobs": top}))
+    def ask(self, request: JsonObject, top: int) -> Answer:
+        completion = self.complete({**request, **GREEDY, **WITH_IDS, "top_logprobs": top})
+        return read_answer(completion)
 
 
-def read_answer(completion: Any) -> Answer:
-    """Where several of a step's tokens have the same text, the likeliest counts."""
+def read_answer(completion: JsonObject) -> Answer:
     try:
-        steps = [
-            Step(_token(step), {_token(each): each["logprob"] for each in (step, *reversed(step["top_logprobs"]))})
-            for step in completion["choices"][0]["logprobs"]["content"]
-        ]
+        entries = completion["choices"][0]["logprobs"]["content"]
+        steps = [_read_step(entry) for entry in entries]
         return Answer(completion["usage"]["prompt_tokens"], completion.get("prompt_token_ids"), steps)
     except (LookupError, TypeError) as error:
         raise ValueError(f"The server's answer lacks log-probabilities or token counts: {completion!s:.300}") from error
 
 
-def _token(entry: dict[str, Any]) -> Token:
+def _read_step(entry: JsonObject) -> Step:
+    token = _read_token(entry)
+    top = {token: entry["logprob"]}
+    for candidate in reversed(entry["top_logprobs"]):  # where several have the same text, the likeliest counts
+        top[_read_token(candidate)] = candidate["logprob"]
+    return Step(token, top)
+
+
+def _read_token(entry: JsonObject) -> Token:
     text: str = entry["token"]
-    return int(text.removeprefix("token_id:")) if text.startswith("token_id:") else text
+    if text.startswith(ID_PREFIX):
+        return int(text.removeprefix(ID_PREFIX))
+    return text

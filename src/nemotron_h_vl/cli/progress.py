@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from nemotron_h_vl.checkpoints.staging import staged
@@ -14,15 +13,18 @@ class Progress:
     """`identity` is whatever decides a page's content. Pages that were saved under another are not seen."""
 
     def __init__(self, folder: Path, identity: object) -> None:
-        self.root, self.folder = folder, folder / _digest(identity)
+        self.root = folder
+        self.folder = folder / _digest(identity)
 
     def load(self, number: int) -> Page | None:
-        with suppress(OSError, ValueError):  # a power cut can leave a file empty
-            return Document.from_json((self.folder / f"{number}.json").read_bytes()).pages[0]
-        return None
+        try:
+            document = Document.from_json(self._page_path(number).read_bytes())
+        except (OSError, ValueError):  # a power cut can leave a file empty
+            return None
+        return document.pages[0]
 
     def save(self, page: Page) -> None:
-        with staged(self.folder / f"{page.number}.json", overwrite=True) as path:
+        with staged(self._page_path(page.number), overwrite=True) as path:
             write_text(path, Document(pages=(page,)).to_json())
 
     def note_output(self, path: Path, numbers: list[int]) -> None:
@@ -35,10 +37,17 @@ class Progress:
     def remove(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)
 
-    def _receipt(self, path: Path, numbers: list[int]) -> Path:
-        files = sorted(filter(Path.is_file, [path, *path.rglob("*")]))
-        content = {str(file.relative_to(path)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-        return self.folder / f"wrote-{_digest([numbers, content])}"
+    def _page_path(self, number: int) -> Path:
+        return self.folder / f"{number}.json"
+
+    def _receipt(self, output: Path, numbers: list[int]) -> Path:
+        """An empty file, whose name depends on the pages and on all that the output holds."""
+        hashes = {}
+        for path in sorted([output, *output.rglob("*")]):
+            if path.is_file():
+                name = str(path.relative_to(output))
+                hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()
+        return self.folder / f"wrote-{_digest([numbers, hashes])}"
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,36 +5,37 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from torch import Tensor
 from transformers import BatchFeature, GenerationConfig
 
 from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.checkpoints.staging import check_destination, staged
 from nemotron_h_vl.cli.answering import explain_out_of_memory
+from nemotron_h_vl.cli.arguments import Options, only_limits
 from nemotron_h_vl.cli.cases import make_request
 from nemotron_h_vl.cli.json_lines import read_objects
 from nemotron_h_vl.cli.output import USER_ERRORS, report
+from nemotron_h_vl.cli.records import Candidate, Record
+from nemotron_h_vl.documents.client import JsonObject
 from nemotron_h_vl.layers.pruning import count_kept
-from nemotron_h_vl.media.limits import LIMIT_NAMES
+from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
 
 
-def run(args: Namespace, options: dict[str, Any]) -> None:
+def run(args: Namespace, options: Options) -> None:
     check_destination(args.output, args.overwrite, args.cases)
     if args.output.is_dir():
         raise IsADirectoryError(f"{args.output} is a folder. Name a file to write.")
-    cases, checkpoint = read_objects(args.cases), NanoCheckpoint(args.model)
-    processor, config = checkpoint.load_processor(), checkpoint.config
-    if args.for_vllm:
-        config.for_vllm = processor.for_vllm = True
-    if args.video_pruning_rate is not None:
-        config.video_pruning_rate = args.video_pruning_rate
-    config.dtype = args.dtype or config.dtype
-    limits = processor.image_processor.limits(**{name: options[name] for name in options.keys() & LIMIT_NAMES})
+    cases = read_objects(args.cases)
+    checkpoint = NanoCheckpoint(args.model)
+    processor = checkpoint.load_processor()
+    _apply_flags(args, checkpoint, processor)
+    limits = processor.image_processor.limits(**only_limits(options))
 
     requests = {}
     for line, case in cases.items():  # every case is tried before the weights are loaded
-        with _naming(args.cases, line):
+        with _naming_line(args.cases, line):
             requests[line] = make_request(case, args.cases.parent, args.max_new_tokens, limits)
             _encode(processor, requests[line], options)
     checkpoint.check_memory()
@@ -45,24 +46,34 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
             eos_token_id=model.generation_config.eos_token_id, pad_token_id=processor.tokenizer.pad_token_id
         )
         for line, request in requests.items():
-            name, inputs = str(cases[line].get("name", f"line {line}")), _encode(processor, request, options)
-            with _naming(args.cases, line), explain_out_of_memory():
-                answer = _answer(model, processor.tokenizer, inputs, request["max_tokens"], args.top_logprobs)
-            record = {"name": name, **_describe_prompt(model, inputs), **answer, "request": request}
+            name = str(cases[line].get("name", f"line {line}"))
+            inputs = _encode(processor, request, options)
+            with _naming_line(args.cases, line), explain_out_of_memory():
+                record = _make_record(model, processor, name, request, inputs, args.top_logprobs)
             print(json.dumps(record), file=file)
-            report(f"{name}: {record['prompt_tokens']} + {len(answer['token_ids'])} tokens")
+            report(f"{name}: {record['prompt_tokens']} + {len(record['token_ids'])} tokens")
     report(f"Wrote {args.output}")
 
 
+def _apply_flags(args: Namespace, checkpoint: NanoCheckpoint, processor: NemotronNanoVLV2Processor) -> None:
+    if args.for_vllm:
+        checkpoint.config.for_vllm = True
+        processor.for_vllm = True
+    if args.video_pruning_rate is not None:  # after `for_vllm`, which sets a rate too
+        checkpoint.config.video_pruning_rate = args.video_pruning_rate
+    checkpoint.config.dtype = args.dtype or checkpoint.config.dtype
+
+
 @contextmanager
-def _naming(path: Path, line: int) -> Iterator[None]:
+def _naming_line(path: Path, line: int) -> Iterator[None]:
     try:
         yield
     except (*USER_ERRORS, TypeError) as error:
         raise ValueError(f"{path}, line {line}: {error}") from error
 
 
-def _encode(processor: Any, request: dict[str, Any], options: dict[str, Any]) -> BatchFeature:
+def _encode(processor: NemotronNanoVLV2Processor, request: JsonObject, options: Options) -> BatchFeature:
+    options = options | request.get("mm_processor_kwargs", {})
     inputs: BatchFeature = processor.apply_chat_template(
         request["messages"],
         tools=request.get("tools"),
@@ -70,34 +81,54 @@ def _encode(processor: Any, request: dict[str, Any], options: dict[str, Any]) ->
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
-        sanitize_control_tokens=False,  # a server tokenises the rendered text, typed control tokens included
-        **options | request.get("mm_processor_kwargs", {}),
+        sanitize_control_tokens=False,  # a server does not escape the control tokens in a message
+        **options,
     )
     return inputs
 
 
-def _describe_prompt(model: Any, inputs: BatchFeature) -> dict[str, Any]:
-    """`prompt_tokens` is their number after pruning."""
-    ids, per_frame, rate = inputs["input_ids"][0].tolist(), model.num_image_token, model.video_pruning_rate
-    frames = map(int, inputs.get("video_num_frames", ()))
-    dropped = sum(count * per_frame - count_kept(count, per_frame, rate) for count in frames)
-    return {
-        "for_vllm": model.config.for_vllm,
-        "image_token_id": model.img_context_token_id,
-        "video_token_id": model.video_context_token_id,
-        "prompt_tokens": len(ids) - dropped,
-        "prompt_token_ids": ids,
-    }
-
-
-def _answer(model: Any, tokenizer: Any, inputs: BatchFeature, max_tokens: int, top: int) -> dict[str, Any]:
-    """`top_logprobs` has, for each step, the best `[id, log-probability, text]`."""
+def _make_record(
+    model: NemotronH_Nano_VL_V2,
+    processor: NemotronNanoVLV2Processor,
+    name: str,
+    request: JsonObject,
+    inputs: BatchFeature,
+    top: int,
+) -> Record:
     output = model.generate(
-        **inputs.to(model.device), max_new_tokens=max_tokens, output_logits=True, return_dict_in_generate=True
+        **inputs.to(model.device),
+        max_new_tokens=request["max_tokens"],
+        output_logits=True,
+        return_dict_in_generate=True,
     )
-    steps = []
-    for logits in output.logits:
-        # Stable, so that a tie goes to the token that greedy decoding chose.
-        logprobs, ids = (each[:top].tolist() for each in logits[0].log_softmax(0).sort(descending=True, stable=True))
-        steps.append([[id_, logprob, tokenizer.decode([id_])] for id_, logprob in zip(ids, logprobs, strict=True)])
-    return {"token_ids": output.sequences[0, -len(steps) :].tolist(), "top_logprobs": steps}
+    prompt_ids = inputs["input_ids"][0].tolist()
+    steps = [_likeliest_tokens(logits[0], top, processor) for logits in output.logits]
+    return Record(
+        name=name,
+        for_vllm=model.config.for_vllm,
+        image_token_id=model.img_context_token_id,
+        video_token_id=model.video_context_token_id,
+        prompt_tokens=len(prompt_ids) - _count_pruned(model, inputs),
+        prompt_token_ids=prompt_ids,
+        token_ids=output.sequences[0, -len(steps) :].tolist(),
+        top_logprobs=steps,
+        request=request,
+    )
+
+
+def _likeliest_tokens(logits: Tensor, top: int, processor: NemotronNanoVLV2Processor) -> list[Candidate]:
+    # Stable, so that a tie goes to the token that greedy decoding chose.
+    logprobs, ids = logits.log_softmax(0).sort(descending=True, stable=True)
+    candidates = []
+    for token_id, logprob in zip(ids[:top].tolist(), logprobs[:top].tolist(), strict=True):
+        candidates.append((token_id, logprob, processor.tokenizer.decode([token_id])))
+    return candidates
+
+
+def _count_pruned(model: NemotronH_Nano_VL_V2, inputs: BatchFeature) -> int:
+    tokens_per_frame = model.num_image_token
+    pruned = 0
+    for frames in map(int, inputs.get("video_num_frames", ())):
+        kept = count_kept(frames, tokens_per_frame, model.video_pruning_rate)
+        pruned += frames * tokens_per_frame - kept
+    return pruned

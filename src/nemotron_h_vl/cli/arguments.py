@@ -1,0 +1,221 @@
+"""The subcommands and their flags. Nothing here imports torch, which takes seconds, so that --help is quick."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nemotron_h_vl.cli.flag_values import amount, count, page_ranges, rate, tolerance
+from nemotron_h_vl.cli.output import as_flag
+from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
+
+Options = dict[str, Any]  # keyword arguments for a processor
+
+DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
+DEFAULT_PARSE_MODEL = "nvidia/Nemotron-3.5-Parse"
+DTYPES = ("bfloat16", "float16", "float32")
+MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
+FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
+SERVED_MODEL_HELP = "needed if the server has several models"
+WITH_DEFAULT = " (default: %(default)s)"
+
+# The flags that go to the processor, under the names of its options.
+MEDIA_FLAGS = {
+    "max_num_tiles": (count, "most tiles for one image (default: the model's)"),
+    "fps": (amount, "frames to take from each second of a video (default: 2)"),
+    "num_frames": (count, "frames to take from a whole video, instead of --fps"),
+    "max_frames": (count, f"most frames from one video (default: {Limits.max_frames})"),
+}
+LIMIT_FLAGS = {
+    "max_image_pixels": (count, "pixels of an image or a frame"),
+    "max_total_tiles": (count, "tiles and frames in all"),
+    "max_prompt_tokens": (count, "tokens before pruning"),
+    "max_download_bytes": (count, "size of a file from a URL"),
+    "download_timeout": (amount, "seconds for a file from a URL"),
+}
+
+# The flags of `parse` that hold only without --server, and only with it.
+LOCAL_FLAGS = ("model", "dtype", "mtp", "break_loops")
+SERVER_FLAGS = ("served_model_name", "concurrency", "timeout")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> Namespace:
+    parser = make_parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest:  # argparse loses files that follow a flag
+        has_unknown_flag = any(word.startswith("-") for word in rest)
+        if has_unknown_flag or not hasattr(args, "files"):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        args.files = [*args.files, *rest]
+    if args.command == "parse":
+        _check_parse_flags(parser, args)
+    return args
+
+
+def given(args: Namespace, *names: str) -> Options:
+    """Those of these flags that the user passed, which leaves the others to the defaults of whatever gets them."""
+    values = {name: getattr(args, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def processor_options(args: Namespace) -> Options:
+    return given(args, *MEDIA_FLAGS, *LIMIT_FLAGS)
+
+
+def only_limits(options: Options) -> Options:
+    return {name: value for name, value in options.items() if name in LIMIT_NAMES}
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="nemotron-h-vl", description="Run NVIDIA's Nemotron Nano 2 VL and Parse.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add_command(name: str, summary: str) -> ArgumentParser:
+        sentence = summary[0].upper() + summary[1:] + "."
+        return commands.add_parser(name, help=summary, description=sentence)
+
+    _add_ask_arguments(add_command("ask", "answer a question about images and videos"))
+    _add_chat_arguments(add_command("chat", "hold a conversation, and attach files along the way"))
+    _add_tiles_arguments(add_command("tiles", "show the tiles and tokens that an image or a video becomes"))
+    _add_parse_arguments(add_command("parse", "turn PDFs and images into Markdown, HTML, JSON or CSV"))
+    _add_export_arguments(add_command("export", "write a checkpoint with this code, for transformers and vLLM"))
+    _add_reference_arguments(add_command("reference", "record greedy tokens and log-probabilities for a file of cases"))
+    _add_compare_arguments(add_command("compare", "check a recorded reference against an OpenAI-compatible server"))
+    add_command("info", "show versions, the device and the kernels in use")
+    return parser
+
+
+def _add_ask_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("question", metavar="QUESTION")
+    _add_chat_arguments(parser)
+
+
+def _add_chat_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="*", default=[], help=FILE_HELP)
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
+    parser.add_argument(
+        "--max-new-tokens", metavar="N", type=count, help="longest answer (default: 1024, or 16384 with reasoning)"
+    )
+    parser.add_argument("--think", action="store_true", help="reason before answering")
+    _add_media_flags(parser)
+    _add_limit_flags(parser)
+
+
+def _add_tiles_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help=FILE_HELP)
+    parser.add_argument(
+        "--output", metavar="PICTURE", type=Path, help="draw the grid, or a video's frames, to this file"
+    )
+    parser.add_argument(
+        "--model",
+        metavar="NAME_OR_FOLDER",
+        help=MODEL_HELP + "; with --output, shades the tokens that pruning drops (default: the 12B model's sizes)",
+    )
+    _add_media_flags(parser)
+    _add_limit_flags(parser, without=["max_prompt_tokens"])
+
+
+def _add_parse_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="+", help="a PDF, a TIFF or an image; a path or a URL")
+    parser.add_argument(
+        "--output", metavar="FOLDER", type=Path, default=Path(), help="where to write (default: the working directory)"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("markdown", "html", "json", "csv"),
+        action="append",
+        help="repeat it for several; csv writes the tables (default: markdown)",
+    )
+    parser.add_argument("--draw", action="store_true", help="also save each page with its boxes")
+    parser.add_argument("--pages", type=page_ranges, help="such as 1,4-6,9- (default: all)")
+    parser.add_argument("--dpi", metavar="N", type=amount, help="resolution of a PDF's pages (default: 150)")
+    parser.add_argument("--max-new-tokens", metavar="N", type=count, help="for one page (default: the model's)")
+    parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+
+    local = parser.add_argument_group("on this machine")
+    local.add_argument(
+        "--model", metavar="NAME_OR_FOLDER", help=f"a repo id or a folder (default: {DEFAULT_PARSE_MODEL})"
+    )
+    local.add_argument("--dtype", choices=DTYPES, help="(default: chosen for the device)")
+    local.add_argument(
+        "--mtp",
+        action=BooleanOptionalAction,
+        help="speculative decoding with the model's MTP head (default: where that is faster)",
+    )
+    local.add_argument("--break-loops", action="store_true", default=None, help="end a block that repeats itself")
+
+    server = parser.add_argument_group("on a vLLM server")
+    server.add_argument("--server", metavar="URL", help="such as http://localhost:8000/v1")
+    server.add_argument("--served-model-name", metavar="NAME", help=SERVED_MODEL_HELP)
+    server.add_argument("--concurrency", metavar="N", type=count, help="pages at once (default: 8)")
+    server.add_argument("--timeout", metavar="SECONDS", type=amount, help="for one page (default: 600)")
+    _add_limit_flags(parser, without=["max_total_tiles", "max_prompt_tokens"])
+
+
+def _check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
+    if args.server is None:
+        misplaced = given(args, *SERVER_FLAGS)
+        complaint = "needs --server"
+    else:
+        misplaced = given(args, *LOCAL_FLAGS)
+        complaint = "is for a local model, and not for --server"
+    for name, value in misplaced.items():
+        as_typed = as_flag(f"no_{name}" if value is False else name)
+        parser.error(f"{as_typed} {complaint}")
+
+
+def _add_export_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=MODEL_HELP)
+    parser.add_argument("destination", metavar="DEST", type=Path, help="the folder to write")
+    parser.add_argument("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter to merge into the weights")
+    parser.add_argument("--for-vllm", action="store_true", help="save the model and processor to behave as vLLM does")
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at DEST")
+
+
+def _add_reference_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("cases", metavar="CASES", type=Path, help='a JSONL file, with {"messages": [...]} on each line')
+    parser.add_argument("output", metavar="OUTPUT", type=Path, help="the JSONL file to write")
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
+    parser.add_argument("--for-vllm", action="store_true", help="behave as vLLM does")
+    parser.add_argument("--dtype", choices=DTYPES, help="(default: the model's)")
+    parser.add_argument("--max-new-tokens", metavar="N", type=count, default=128, help="longest answer" + WITH_DEFAULT)
+    parser.add_argument("--top-logprobs", metavar="N", type=count, default=5, help="tokens per step" + WITH_DEFAULT)
+    parser.add_argument("--overwrite", action="store_true", help="replace OUTPUT")
+    _add_media_flags(parser)
+    _add_limit_flags(parser)
+
+
+def _add_compare_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("reference", metavar="REFERENCE", type=Path, help="a file that `reference` wrote")
+    parser.add_argument("url", metavar="URL", help="the server, such as http://localhost:8000/v1")
+    parser.add_argument(
+        "--tolerance",
+        metavar="GAP",
+        type=tolerance,
+        default=0.5,
+        help="largest difference in a log-probability; inf leaves only the rule for tokens" + WITH_DEFAULT,
+    )
+    parser.add_argument("--served-model-name", metavar="NAME", help=SERVED_MODEL_HELP)
+    parser.add_argument("--timeout", metavar="SECONDS", type=amount, default=600, help="for one case" + WITH_DEFAULT)
+
+
+def _add_media_flags(parser: ArgumentParser) -> None:
+    media = parser.add_argument_group("images and videos")
+    sampling = media.add_mutually_exclusive_group()
+    for name, (convert, text) in MEDIA_FLAGS.items():
+        group = sampling if name in ("fps", "num_frames") else media
+        group.add_argument(as_flag(name), metavar="N", type=convert, help=text)
+    media.add_argument(
+        "--video-pruning-rate",
+        metavar="RATE",
+        type=rate,
+        help="share of a video's tokens to drop (default: the model's)",
+    )
+
+
+def _add_limit_flags(parser: ArgumentParser, without: Sequence[str] = ()) -> None:
+    limits = parser.add_argument_group("limits")
+    for name, (convert, text) in LIMIT_FLAGS.items():
+        if name not in without:
+            default = getattr(Limits, name)
+            limits.add_argument(as_flag(name), metavar="N", type=convert, help=f"{text} (default: {default:,.0f})")
