@@ -13,7 +13,8 @@ from nemotron_h_vl.vllm_plugin import register
 
 HOOKS, ARCHITECTURE = "vllm.model_executor.models.config", "NemotronH_Nano_VL_V2"
 PARSE, PROPOSER = "RadioMBartPrefixForCausalLM", "ParseAuxMTPModel"
-REQUIRED = ("transformers<5.26.0,>=5.16.1", "huggingface_hub>=2.0.0", 'transformers>=9; extra == "future"', "numpy>9")
+# The first two are from the metadata of vLLM 0.36.0.
+REQUIRED = ("transformers<5.28.0,>=5.18.0", "huggingface_hub>=2.6.0", 'transformers>=9; extra == "future"', "numpy>9")
 
 
 class NoHook:
@@ -32,7 +33,7 @@ class Stock(NoHook):
 def install(tmp_path, monkeypatch, caplog):
     """Puts packages' metadata on the path, and returns vLLM's table of hooks."""
 
-    def install(vllm="0.35.0", transformers="5.25.1", huggingface_hub="2.8.0", models=(PARSE, PROPOSER)):
+    def install(vllm="0.36.0", transformers="5.27.1", huggingface_hub="2.8.0", models=(PARSE, PROPOSER)):
         for name, version in {"vllm": vllm, "transformers": transformers, "huggingface_hub": huggingface_hub}.items():
             lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {line}" for line in REQUIRED)]
             (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
@@ -64,7 +65,7 @@ def start(table, options=None, rate=None, saved=(6, 0.7)):
     return tuple(vars(config.multimodal_config).values())
 
 
-@pytest.mark.parametrize("version", ["0.33.0", "0.35.0", "0.36.1.dev7+gabc.cpu"])
+@pytest.mark.parametrize("version", ["0.33.0", "0.35.0", "0.36.0", "0.36.1.dev7+gabc.cpu"])
 def test_defaults_are_set_and_logged_once_and_the_engines_values_win(install, caplog, version):
     table = install(version)
     register()
@@ -90,7 +91,7 @@ def test_the_opt_out(install, monkeypatch, value, is_off):
 
 
 @pytest.mark.parametrize(("heads", "chosen"), [(1, None), (0, None), (1, "the user's")])
-def test_parse_drafts_if_it_has_the_head_and_the_user_chose_nothing(install, caplog, heads, chosen):
+def test_parse_decodes_speculatively_if_it_has_the_head_and_the_user_chose_nothing(install, caplog, heads, chosen):
     table, model = install(), SimpleNamespace(hf_config=SimpleNamespace(num_extra_heads=heads))
     register()
     config = SimpleNamespace(model_config=model, parallel_config="parallel", speculative_config=chosen)
@@ -100,7 +101,7 @@ def test_parse_drafts_if_it_has_the_head_and_the_user_chose_nothing(install, cap
     assert ("draft head" in caplog.text) == bool(heads and not chosen)
 
 
-def test_parse_does_not_draft_on_the_older_model_runner(install, caplog):
+def test_parse_does_not_decode_speculatively_on_the_older_model_runner(install, caplog):
     table, model = install(), SimpleNamespace(hf_config=SimpleNamespace(num_extra_heads=1))
     register()
     config = SimpleNamespace(
@@ -122,10 +123,11 @@ def test_a_vllm_without_the_proposer_is_named_and_nano_keeps_its_defaults(instal
     ("versions", "named"),
     [
         ({"vllm": "0.32.1"}, [("vllm is 0.32.1", ">=0.33")]),
+        ({"transformers": "5.17.0"}, [("transformers is 5.17.0", ">=5.18.0")]),
         ({"transformers": "5.16.2"}, [("transformers is 5.16.2", ">=5.17")]),
         (
-            {"transformers": "5.27.1", "huggingface_hub": "1.33.0"},
-            [("transformers is 5.27.1", "<5.26.0"), ("huggingface-hub is 1.33.0", ">=2.0.0")],
+            {"transformers": "5.28.0", "huggingface_hub": "1.33.0"},
+            [("transformers is 5.28.0", "<5.28.0"), ("huggingface-hub is 1.33.0", ">=2.6.0")],
         ),
     ],
 )

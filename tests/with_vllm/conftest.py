@@ -2,8 +2,8 @@ import os
 import shutil
 
 import pytest
-from engines import Vllm
 from support import ROOT, run_python
+from with_vllm.engines import Vllm
 
 
 @pytest.fixture(scope="session", params=os.environ["VLLM_ENVIRONMENTS"].split(), ids=os.path.basename)

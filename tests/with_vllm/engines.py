@@ -24,7 +24,8 @@ SETTINGS = {
     "PYTHONPATH": "",
     "PYTHONDONTWRITEBYTECODE": "",  # the environment is installed without bytecode, and would start slowly each time
 }
-# Drafts need Triton, as does all of x86 from 0.34. Its interpreter will do; without a device list vLLM switches it off.
+# Speculative decoding needs Triton, as does all of x86 from 0.34. Its interpreter will do, but without a device list
+# vLLM switches it off.
 TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 # Only what a CPU needs. The CPU's Mamba prefill fails with prefix caching.
 SERVER_FLAGS = ("--enforce-eager", "--no-enable-prefix-caching", "--max-model-len=4096", "--max-num-seqs=4")
@@ -34,7 +35,9 @@ START_SECONDS = 600
 
 class Vllm:
     def __init__(self, environment, scratch):
-        self.bin, self.scratch, self.version = Path(environment, "bin"), scratch, environment.rpartition("-")[2]
+        self.bin = Path(environment, "bin")
+        self.scratch = scratch
+        self.version = environment.rpartition("-")[2]
         self.variables = os.environ | SETTINGS | ({} if self.version.startswith("0.33.") else TRITON)
         self.variables |= {"HF_HOME": str(scratch / "hf"), "VLLM_CACHE_ROOT": str(scratch / "cache")}
 

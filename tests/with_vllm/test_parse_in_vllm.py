@@ -6,10 +6,10 @@ from urllib.request import urlopen
 
 import pytest
 import torch
-from engines import TRITON
 from support import data_url, encoded, parse_checkpoints, picture, says
 from support.drawn_pages import write_pdf
 from transformers import AutoModel, AutoProcessor
+from with_vllm.engines import TRITON
 
 from nemotron_h_vl.cli.logprob_client import read_answer
 from nemotron_h_vl.cli.main import main
@@ -22,9 +22,9 @@ DRAFTS, ACCEPTED = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted
 
 @pytest.fixture(scope="module")
 def folder(vllm, tmp_path_factory):
-    """Its draft head is fitted to two of the pages, so that some drafts are accepted and some are not."""
+    """Its draft head is fitted to two of the pages, so that some draft tokens are accepted and some are not."""
     folder, config = tmp_path_factory.mktemp("parse"), parse_checkpoints.conformance_config()
-    if vllm.version.startswith("0.33."):  # it wants the published tower's name, but lets `args` shrink that tower
+    if vllm.version.startswith("0.33."):  # it wants the published encoder's name, but lets `args` shrink that encoder
         sizes = config.encoder.sizes._asdict()
         config.encoder.update(sizes | {"args": config.encoder.args | sizes | {"model": "vit_so400m_patch16_224"}})
     model, processor = parse_checkpoints.make_model(config), parse_checkpoints.make_processor(config)

@@ -33,7 +33,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """One model with vLLM's smallest tower, saved in each way."""
+    """One model with vLLM's smallest vision encoder, saved in each way."""
     root = tmp_path_factory.mktemp("checkpoints")
     source = checkpoints.write_published(root / "source", checkpoints.make_config({}, vocab_size=267))
     checkpoints.make_merging_tokenizer().save(str(source / "tokenizer.json"))
@@ -45,7 +45,7 @@ def folders(tmp_path_factory):
         processor.save_pretrained(root / name)
 
     save("saved")
-    model.vision_model.save_pretrained(root / "tower")
+    model.vision_model.save_pretrained(root / "vision encoder")
     model.video_pruning_rate, processor.max_num_tiles = CHECKPOINT_RATE, CHECKPOINT_TILES
     save("with defaults")
     model.to(torch.bfloat16)
@@ -101,19 +101,21 @@ def test_vllms_environment_lacks_this_package(vllm):
     assert not {"nemotron-h-vl", "timm"} & set(vllm.call("installed_packages"))
 
 
-def test_a_saved_model_and_its_tower(vllm, folders, show):
-    tower, generator = AutoModel.from_pretrained(folders / "tower"), torch.Generator().manual_seed(0)
+def test_a_saved_model_and_its_vision_encoder(vllm, folders, show):
+    encoder, generator = AutoModel.from_pretrained(folders / "vision encoder"), torch.Generator().manual_seed(0)
     pixels = [torch.rand(2, 3, *size, generator=generator) for size in ((64, 64), (96, 160), (208, 48))]
     with torch.no_grad():
-        ours = [tuple(tower(each)) for each in pixels]
-    normalize = tower.make_preprocessor_external()
-    answers = ask(vllm, folders / "saved", tower={"weights": tower.state_dict(), "inputs": [*map(normalize, pixels)]})
+        ours = [tuple(encoder(each)) for each in pixels]
+    normalize = encoder.make_preprocessor_external()
+    answers = ask(
+        vllm, folders / "saved", vision_encoder={"weights": encoder.state_dict(), "inputs": [*map(normalize, pixels)]}
+    )
 
     show(f"saved: log-probabilities within {(gap := largest_gap(folders / 'saved', answers)):.1e}")
     assert gap < 1e-4
-    pairs = [pair for both in zip(ours, answers["tower"], strict=True) for pair in zip(*both, strict=True)]
-    show(f"tower: within {max((a - b).abs().max() for a, b in pairs):.1e}")
-    torch.testing.assert_close(answers["tower"], ours, atol=1e-4, rtol=0)
+    pairs = [pair for both in zip(ours, answers["vision encoder"], strict=True) for pair in zip(*both, strict=True)]
+    show(f"vision encoder: within {max((a - b).abs().max() for a, b in pairs):.1e}")
+    torch.testing.assert_close(answers["vision encoder"], ours, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "tiles", "rate"), [("exported", 3, 0.5), ("merged", 24, 0.0)])

@@ -20,18 +20,18 @@ ENGINE = {
     "distributed_executor_backend": "uni",
     "skip_mm_profiling": True,
     "gpu_memory_utilization": 0.1,
-    "mm_device_do_normalize": False,  # or 0.35 resizes in uint8
+    "mm_device_do_normalize": False,  # or releases from 0.35 on resize in uint8
 }
 
 
 class TorchWithoutBfloat16:
-    """For the one module of vLLM that casts the tower's output to bfloat16, whatever the model's dtype."""
+    """For the one module of vLLM that casts the vision encoder's output to bfloat16, whatever the model's dtype."""
 
     def __getattr__(self, name):
         return getattr(torch, "float32" if name == "bfloat16" else name)
 
 
-def generate(model, requests, tower=None, **engine):
+def generate(model, requests, vision_encoder=None, **engine):
     """Each request's prompt ids, greedy tokens and top log-probabilities, and what else needs a running engine."""
     import vllm
     from vllm.model_executor.models import nano_nemotron_vl
@@ -50,13 +50,13 @@ def generate(model, requests, tower=None, **engine):
         answers["metrics"] = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     profiled = MULTIMODAL_REGISTRY.create_processor(llm.model_config).get_dummy_mm_inputs({"image": 1})
     answers["profiling image"] = {"prompt": list(profiled["prompt_token_ids"])}
-    if tower:
-        (answers["tower"],) = llm.apply_model(lambda served: run_tower(served, **tower))
+    if vision_encoder:
+        (answers["vision encoder"],) = llm.apply_model(lambda served: run_vision_encoder(served, **vision_encoder))
     return answers
 
 
 @torch.no_grad()
-def run_tower(served, weights, inputs):
+def run_vision_encoder(served, weights, inputs):
     """A `RadioModel` with these weights alone: any that it does not take from them stays NaN."""
     radio = served.vision_model
     assert type(radio).__name__ == "RadioModel"

@@ -1,24 +1,37 @@
-"""Serve Parse with its multi-token prediction head, which vLLM itself leaves off."""
+"""Serve Parse with speculative decoding by its multi-token prediction head, which vLLM itself leaves off."""
 
-import importlib
-from typing import Any
+from importlib import import_module
+from typing import Protocol
 
+from nemotron_h_vl.vllm_plugin.defaults import ModelConfig
 from nemotron_h_vl.vllm_plugin.hooks import OPT_OUT, extend_hook, logger
 
-TARGET, PROPOSER = "RadioMBartPrefixForCausalLM", "ParseAuxMTPModel"
+TARGET = "RadioMBartPrefixForCausalLM"
+PROPOSER = "ParseAuxMTPModel"
+
+
+class VllmConfig(Protocol):
+    """What is used here of vLLM's class of this name."""
+
+    model_config: ModelConfig
+    parallel_config: object
+    speculative_config: object | None
 
 
 def install_hook() -> None:
-    known = importlib.import_module("vllm.model_executor.models").ModelRegistry.get_supported_archs()
-    if missing := [name for name in (TARGET, PROPOSER) if name not in known]:
+    registry = import_module("vllm.model_executor.models").ModelRegistry
+    supported = registry.get_supported_archs()
+    missing = [name for name in (TARGET, PROPOSER) if name not in supported]
+    if missing:
         raise KeyError(f"it has no {' and no '.join(missing)}")
-    extend_hook(TARGET, "verify_and_update_config", turn_on_drafts)
+    extend_hook(TARGET, "verify_and_update_config", turn_on_speculative_decoding)
 
 
-def turn_on_drafts(config: Any) -> None:
-    if config.speculative_config is not None or not getattr(config.model_config.hf_config, "num_extra_heads", 0):
+def turn_on_speculative_decoding(config: VllmConfig) -> None:
+    has_draft_head = getattr(config.model_config.hf_config, "num_extra_heads", 0)
+    if config.speculative_config is not None or not has_draft_head:
         return
-    config.speculative_config = importlib.import_module("vllm.config").SpeculativeConfig(
+    config.speculative_config = import_module("vllm.config").SpeculativeConfig(
         method="mtp",
         num_speculative_tokens=1,
         target_model_config=config.model_config,

@@ -21,12 +21,25 @@ def find_mismatches() -> dict[str, str]:
 
 
 def _ranges() -> dict[str, SpecifierSet]:
+    """Ours, narrowed by those of the installed vLLM, so that a new release of it needs no entry here."""
     ranges = {package: SpecifierSet(ours) for package, ours in OUR_RANGES.items()}
-    for requirement in map(Requirement, (_version("vllm") and metadata.requires("vllm")) or ()):
-        package, marker = canonicalize_name(requirement.name), requirement.marker
-        if package in ranges and (marker is None or marker.evaluate({"extra": ""})):
+    for requirement in _requirements_of_vllm():
+        package = canonicalize_name(requirement.name)
+        if package in ranges:
             ranges[package] &= requirement.specifier
     return ranges
+
+
+def _requirements_of_vllm() -> list[Requirement]:
+    """Those that hold on this platform, without extras."""
+    if _version("vllm") is None:
+        return []
+    requirements = []
+    for line in metadata.requires("vllm") or ():
+        requirement = Requirement(line)
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            requirements.append(requirement)
+    return requirements
 
 
 def _version(package: str) -> str | None:
