@@ -13,11 +13,14 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftMixedModel, PeftModel, get_peft_model
+from torch.utils.data import Dataset, random_split
 from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     EvalPrediction,
+    PreTrainedModel,
+    ProcessorMixin,
     Trainer,
     TrainingArguments,
     set_seed,
@@ -29,6 +32,23 @@ PUBLISHED = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
 MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "path", "url")
 MAY_CHANGE = ("output", "save_steps", "max_length")  # when a run is resumed
 MOST_HELD_OUT = 500
+IGNORED_LABEL = -100
+
+Row = dict[str, Any]
+
+
+class Rows(Dataset[Row]):
+    """Each row has an `id`, by which the collator names it in an error."""
+
+    def __init__(self, rows: list[Row] | datasets.Dataset, name: str) -> None:
+        self.rows = rows
+        self.name = name
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return {"id": f"{self.name}[{index}]", **self.rows[index]}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -50,10 +70,10 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def beside(folder: Path, value: Any) -> Any:
+def resolve_paths(folder: Path, value: Any) -> Any:
     """A row, a message or a media part, with each relative path to an image or video read from `folder`."""
     if isinstance(value, list):
-        return [beside(folder, each) for each in value]
+        return [resolve_paths(folder, each) for each in value]
     if isinstance(value, str) and not value.startswith(("http://", "https://", "data:", "file:")):
         return str(folder / Path(value).expanduser())
     if not isinstance(value, dict):
@@ -61,70 +81,81 @@ def beside(folder: Path, value: Any) -> Any:
     keys = {*MEDIA_KEYS, "messages"}
     if value.get("role") in ("system", "user") and isinstance(value.get("content"), list):
         keys.add("content")  # a path in a tool's call or result is text
-    return {key: beside(folder, each) if key in keys else each for key, each in value.items()}
+    resolved = dict(value)
+    for key in keys & value.keys():
+        resolved[key] = resolve_paths(folder, value[key])
+    return resolved
 
 
-def read_rows(path: Path) -> Any:
-    """Each row gets an `id`, by which the collator names it in an error."""
-    if path.is_dir():
-        data = datasets.load_from_disk(path)
-        splits = data if isinstance(data, dict) else {"train": data}
-        return {name: Numbered(rows, f"{path}, {name}") for name, rows in splits.items()}
+def read_json_lines(path: Path) -> list[Row]:
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
         try:
-            rows += [{"id": f"{path}:{number}", **beside(path.parent, json.loads(line))}] if line.strip() else []
+            row = resolve_paths(path.parent, json.loads(line))
+            rows.append({"id": f"{path}:{number}", **row})
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}:{number} is not a JSON object in UTF-8: {error}") from error
-    return {"train": rows}
+    return rows
 
 
-class Numbered(torch.utils.data.Dataset[dict[str, Any]]):
-    def __init__(self, rows: datasets.Dataset, name: str) -> None:
-        self.rows, self.name = rows, name
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"id": f"{self.name}[{index}]", **self.rows[index]}
+def read_rows(path: Path) -> dict[str, Rows]:
+    """By the name of their split."""
+    if not path.is_dir():
+        return {"train": Rows(read_json_lines(path), str(path))}
+    data = datasets.load_from_disk(path)
+    splits = data if isinstance(data, dict) else {"train": data}
+    return {name: Rows(rows, f"{path}, {name}") for name, rows in splits.items()}
 
 
-def load_data(data: Path, eval_data: Path | None) -> tuple[Any, Any]:
+def load_data(data: Path, eval_data: Path | None) -> tuple[Dataset[Row], Dataset[Row]]:
+    """The rows to train on, and those that are held out."""
     splits = read_rows(data)
-    if len(train := splits.get("train", ())) < 2:
-        raise ValueError(f"{data} has {len(train)} training rows, and at least 2 are needed.")
+    count = len(splits.get("train", ()))
+    if count < 2:
+        raise ValueError(f"{data} has {count} training rows, and at least 2 are needed.")
+    train = splits["train"]
     if eval_data is not None:
-        splits = read_rows(eval_data)
-        return train, splits.get("validation") or splits.get("test") or splits["train"]
-    if held_out := splits.get("validation") or splits.get("test"):
+        eval_splits = read_rows(eval_data)
+        return train, eval_splits.get("validation") or eval_splits.get("test") or eval_splits["train"]
+    held_out = splits.get("validation") or splits.get("test")
+    if held_out:
         return train, held_out
-    count = min(max(len(train) // 10, 1), MOST_HELD_OUT)
-    return tuple(torch.utils.data.random_split(train, [len(train) - count, count], torch.Generator().manual_seed(0)))
+    held_out_count = min(max(count // 10, 1), MOST_HELD_OUT)
+    generator = torch.Generator().manual_seed(0)
+    most, rest = random_split(train, [count - held_out_count, held_out_count], generator)
+    return most, rest
 
 
 def exact_answers(prediction: EvalPrediction) -> dict[str, float]:
     """The share of answers in which every token is the likeliest, so that greedy decoding would give them exactly."""
-    right = []
+    is_exact = []
     for guesses, labels in zip(prediction.predictions, prediction.label_ids, strict=True):
-        places = np.flatnonzero(labels != -100)
-        answers = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
-        right += [(guesses[answer - 1] == labels[answer]).all() for answer in answers if len(answer)]
-    return {"exact": float(np.mean(right))}
+        labelled = np.flatnonzero(labels != IGNORED_LABEL)
+        answer_starts = np.flatnonzero(np.diff(labelled) > 1) + 1  # an answer is a run of labelled positions
+        for positions in np.split(labelled, answer_starts):
+            if len(positions):
+                # The guess at one position is for the token at the next.
+                is_exact.append(np.array_equal(guesses[positions - 1], labels[positions]))
+    return {"exact": float(np.mean(is_exact))}
 
 
 def last_checkpoint(output: Path) -> str | None:
     """The newest whole one. Trainer writes its state last, so a checkpoint that was cut short has none."""
-    states = sorted(
-        output.glob("checkpoint-*/trainer_state.json"), key=lambda path: int(path.parent.name.split("-")[1])
-    )
-    return next((str(path.parent) for path in reversed(states) if path.read_text().endswith("}\n")), None)
+    whole = {}
+    for state in output.glob("checkpoint-*/trainer_state.json"):
+        if state.read_text().endswith("}\n"):
+            step = int(state.parent.name.split("-")[1])
+            whole[step] = str(state.parent)
+    return whole[max(whole)] if whole else None
 
 
 def digest(data: Path) -> str:
     """Of a JSONL file, or of the fingerprints that `save_to_disk` wrote."""
     files = sorted(data.rglob("state.json")) if data.is_dir() else [data]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    content = b"".join(file.read_bytes() for file in files)
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def check_same_run(args: argparse.Namespace, is_main_process: bool) -> None:
@@ -136,14 +167,16 @@ def check_same_run(args: argparse.Namespace, is_main_process: bool) -> None:
         if is_main_process:
             args.output.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(settings, indent=2))
-    elif changed := dict(json.loads(path.read_text()).items() - settings.items()):
+        return
+    saved = json.loads(path.read_text())
+    changed = {name: value for name, value in saved.items() if settings.get(name) != value}
+    if changed:
         raise ValueError(f"{args.output} holds a run with {changed}. Use those settings, or another folder.")
 
 
-def main() -> None:
-    args, on_gpu = parse_arguments(), torch.cuda.is_available()
-    train, held_out = load_data(args.data, args.eval_data)
-    settings = TrainingArguments(
+def training_arguments(args: argparse.Namespace) -> TrainingArguments:
+    on_gpu = torch.cuda.is_available()
+    return TrainingArguments(
         str(args.output),
         num_train_epochs=args.epochs,
         learning_rate=args.learning_rate,
@@ -162,26 +195,43 @@ def main() -> None:
         logging_steps=args.save_steps,
         disable_tqdm=False,
     )
-    check_same_run(args, settings.process_index == 0)
 
-    set_seed(settings.seed)
+
+def load_model(args: argparse.Namespace) -> tuple[PreTrainedModel | PeftModel | PeftMixedModel, ProcessorMixin]:
     nemotron_h_vl.register()
     name = nemotron_h_vl.demo.CHECKPOINT if args.model == "demo" else args.model
-    switch = {"for_vllm": True} if args.for_vllm else {}  # otherwise as the checkpoint has it
-    processor = AutoProcessor.from_pretrained(name, max_num_tiles=args.max_num_tiles, **switch)
+    overrides = {"for_vllm": True} if args.for_vllm else {}  # otherwise as the checkpoint has it
+    processor = AutoProcessor.from_pretrained(name, max_num_tiles=args.max_num_tiles, **overrides)
     # Weights that are trained need float32, or small steps are rounded away. PEFT keeps adapters in it.
-    model = AutoModelForImageTextToText.from_pretrained(
-        name, dtype="bfloat16" if on_gpu and not args.full else "float32", **switch
-    )
-    if not args.full:
-        adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules=nemotron_h_vl.LORA_TARGETS)
-        model = get_peft_model(model, adapters)
+    dtype = "bfloat16" if torch.cuda.is_available() and not args.full else "float32"
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **overrides)
+    if args.full:
+        return model, processor
+    adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules=nemotron_h_vl.LORA_TARGETS)
+    return get_peft_model(model, adapters), processor
+
+
+def print_results(output: Path) -> None:
+    for when in ("before", "after"):
+        metrics = json.loads((output / f"{when}_results.json").read_text())
+        print(f"{when:<7}loss {metrics['eval_loss']:.3f}, exact answers {metrics['eval_exact']:.1%}")
+    print(f"Saved to {output / 'final'}")
+
+
+def main() -> None:
+    args = parse_arguments()
+    train, held_out = load_data(args.data, args.eval_data)
+    settings = training_arguments(args)
+    check_same_run(args, is_main_process=settings.process_index == 0)
+
+    set_seed(settings.seed)
+    model, processor = load_model(args)
     trainer = Trainer(
         model,
         settings,
-        nemotron_h_vl.ChatCollator(processor, max_length=args.max_length, packed=args.packed),
-        train,
-        held_out,
+        data_collator=nemotron_h_vl.ChatCollator(processor, max_length=args.max_length, packed=args.packed),
+        train_dataset=train,
+        eval_dataset=held_out,
         processing_class=processor,
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         compute_metrics=exact_answers,
@@ -198,10 +248,7 @@ def main() -> None:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model(str(args.output / "final"))
     if trainer.is_world_process_zero():
-        for when in ("before", "after"):
-            metrics = json.loads((args.output / f"{when}_results.json").read_text())
-            print(f"{when:<7}loss {metrics['eval_loss']:.3f}, exact answers {metrics['eval_exact']:.1%}")
-        print(f"Saved to {args.output / 'final'}")
+        print_results(args.output)
 
 
 if __name__ == "__main__":

@@ -46,9 +46,17 @@ class Example(NamedTuple):
     answer: str
 
 
+def vary(colour: tuple[int, int, int], rng: Random) -> tuple[int, ...]:
+    channels = [value + rng.randint(-35, 35) for value in colour]
+    return tuple(min(255, max(0, value)) for value in channels)
+
+
 def draw_figure(canvas: ImageDraw.ImageDraw, figure: Figure, x: float, y: float, radius: float, rng: Random) -> None:
-    fill = tuple(min(255, max(0, value + rng.randint(-35, 35))) for value in COLOURS[figure.colour])
-    left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
+    fill = vary(COLOURS[figure.colour], rng)
+    left = x - radius
+    top = y - radius
+    right = x + radius
+    bottom = y + radius
     if figure.shape == "circle":
         canvas.ellipse((left, top, right, bottom), fill)
     elif figure.shape == "square":
@@ -65,32 +73,51 @@ def draw_scene(figures: list[Figure], rng: Random) -> Image.Image:
     """The figures from left to right, on a pale background."""
     height = rng.randint(96, 144)
     width = round(height * rng.uniform(1, 1.2 + 0.4 * len(figures)))
-    image = Image.new("RGB", (width, height), tuple(min(255, rng.randint(220, 270)) for _ in range(3)))
-    cell = width / len(figures)
+    background = tuple(min(255, rng.randint(220, 270)) for _ in range(3))
+    image = Image.new("RGB", (width, height), background)
+    canvas = ImageDraw.Draw(image)
+    cell_width = width / len(figures)
     for index, figure in enumerate(figures):
-        radius = min(cell, height) * rng.uniform(0.15 + 0.08 * len(figures), 0.47)
-        x, y = index * cell + rng.uniform(radius, cell - radius), rng.uniform(radius, height - radius)
-        draw_figure(ImageDraw.Draw(image), figure, x, y, radius, rng)
+        radius = min(cell_width, height) * rng.uniform(0.15 + 0.08 * len(figures), 0.47)
+        x = index * cell_width + rng.uniform(radius, cell_width - radius)
+        y = rng.uniform(radius, height - radius)
+        draw_figure(canvas, figure, x, y, radius, rng)
     return image
 
 
 def pan(image: Image.Image, rng: Random) -> list[Image.Image]:
     """The frames of a video in which the scene drifts."""
-    count, x, y = rng.randint(2, 8), rng.uniform(-12, 12), rng.uniform(-12, 12)
-    shifts = ((round(x * frame / count), round(y * frame / count)) for frame in range(count))
-    return [image.rotate(0, translate=shift, fillcolor=image.getpixel((0, 0))) for shift in shifts]
+    count = rng.randint(2, 8)
+    drift_x = rng.uniform(-12, 12)
+    drift_y = rng.uniform(-12, 12)
+    background = image.getpixel((0, 0))
+    frames = []
+    for index in range(count):
+        shift = (round(drift_x * index / count), round(drift_y * index / count))
+        frames.append(image.rotate(0, translate=shift, fillcolor=background))
+    return frames
+
+
+def choose_figures(rng: Random) -> list[Figure]:
+    """No two share a colour or a shape, so that every question has one answer."""
+    count = rng.choice((1, 2, 2, 2))
+    colours = rng.sample(list(COLOURS), count)
+    shapes = rng.sample(SHAPES, count)
+    return [Figure(colour, shape) for colour, shape in zip(colours, shapes, strict=True)]
 
 
 def make_examples(rng: Random, count: int, topics: tuple[str, ...] = TOPICS) -> list[Example]:
     """Questions on one scene."""
-    shown = rng.choice((1, 2, 2, 2))
-    figures = list(map(Figure, rng.sample(list(COLOURS), shown), rng.sample(SHAPES, shown)))
-    image, contents = draw_scene(figures, rng), " and ".join(f"a {colour} {shape}" for colour, shape in figures)
+    figures = choose_figures(rng)
+    image = draw_scene(figures, rng)
+    contents = " and ".join(f"a {colour} {shape}" for colour, shape in figures)
     examples = []
     for topic in rng.choices(topics, k=count):
         asked = rng.choice(figures)
-        wordings = QUESTIONS[topic] + (QUESTIONS_ON_ONE_SHAPE[topic] if shown == 1 else ())
-        answer = {"colour": asked.colour, "shape": asked.shape, "all": contents}[topic]
-        question = rng.choice(wordings).format(**asked._asdict())
-        examples.append(Example(image, question, f"I see {contents}.", f"{answer.capitalize()}."))
+        wordings: tuple[str, ...] = QUESTIONS[topic]
+        if len(figures) == 1:
+            wordings += QUESTIONS_ON_ONE_SHAPE[topic]
+        question = rng.choice(wordings).format(colour=asked.colour, shape=asked.shape)
+        answers = {"colour": asked.colour, "shape": asked.shape, "all": contents}
+        examples.append(Example(image, question, f"I see {contents}.", f"{answers[topic].capitalize()}."))
     return examples
