@@ -46,6 +46,7 @@ def adapted(published, tmp_path, monkeypatch):
     return model
 
 
+@pytest.mark.slow
 def test_an_export_runs_without_the_package_and_no_weights_were_loaded(published, tmp_path, monkeypatch):
     source = shutil.copytree(published, tmp_path / "source")
     (source / "LICENSE.txt").write_text("Terms.")

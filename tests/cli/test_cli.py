@@ -54,11 +54,13 @@ def test_ask_follows_its_limits_and_says_when_the_answer_is_cut(published, tmp_p
     assert all(part in report for part in ("2 image(s), 14 tile(s)", "3 tokens", "cut off"))
 
 
+@pytest.mark.slow
 def test_ask_by_repo_id(drawing, tmp_path):
     put_in_hub_cache(demo.CHECKPOINT.iterdir(), tmp_path, DEFAULT_MODEL)
     assert run_python(*COMMAND, "ask", "What colour is the circle?", drawing, cwd=tmp_path).stdout == "Blue.\n"
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_downloaded(drawing, tmp_path):
     done = run_python(*COMMAND, "ask", "What?", drawing, cwd=tmp_path, check=False)
     assert (done.returncode, done.stdout) == (1, "")

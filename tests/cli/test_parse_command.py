@@ -206,6 +206,7 @@ def test_pages_are_not_reused_after_a_change(parse, vllm, change):
     assert parse("a.pdf", "--overwrite", *([change] if change.startswith("-") else [])) == (0, [10, 20, 30])
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(parse, vllm):
     grey_pdf(Path("b.pdf"), 40, 50, 60)
     words = ["a.pdf", "b.pdf", "--concurrency=1"]

@@ -1,5 +1,6 @@
 import sys
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -8,6 +9,7 @@ from nemotron_h_vl import demo
 from nemotron_h_vl.demo import train
 
 
+@pytest.mark.slow
 def test_the_demo_is_small_and_reads_its_answers_from_the_image():
     assert sum(file.stat().st_size for file in demo.CHECKPOINT.iterdir()) <= 5_000_000
     model = AutoModelForImageTextToText.from_pretrained(demo.CHECKPOINT)
@@ -19,6 +21,7 @@ def test_the_demo_is_small_and_reads_its_answers_from_the_image():
     assert abs(shuffled - chance) < 0.07
 
 
+@pytest.mark.slow
 def test_training_follows_its_seed(tmp_path, monkeypatch):
     monkeypatch.setattr(train, "score", lambda *_: (0, 0))
     weights = []

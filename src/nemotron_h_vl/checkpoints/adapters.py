@@ -67,4 +67,4 @@ class Adapter:
         if mismatched:
             return mismatched
         result = peft.set_peft_model_state_dict(model, stored)
-        return list(result.unexpected_keys)
+        return list(result.unexpected_keys)  # type: ignore[attr-defined]

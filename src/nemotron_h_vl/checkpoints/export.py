@@ -86,7 +86,7 @@ def _behave_as_vllm(config: NemotronH_Nano_VL_V2_Config, processor: NemotronNano
 
 def _warn_of_differences(config: NemotronH_Nano_VL_V2_Config, processor: NemotronNanoVLV2Processor) -> None:
     vision = config.vision_config
-    if VIT_SIZES.get(vision.args.get("model")) != vision.sizes:
+    if VIT_SIZES.get(vision.args.get("model", "")) != vision.sizes:
         known = ", ".join(VIT_SIZES)
         warnings.warn(f"vLLM cannot serve this vision encoder: it knows only the sizes of {known}.", stacklevel=2)
     for name, fixed in FIXED_IN_VLLM.items():

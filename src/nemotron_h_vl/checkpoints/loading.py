@@ -72,7 +72,7 @@ class Checkpoint(Generic[Config, Model, Processor]):
         return bool(find_scales(tensor_names(self._find_file)))
 
     def check_memory(self) -> None:
-        working_memory = self.empty_model().get_memory_footprint() * WORKING_MEMORY
+        working_memory = _footprint(self.empty_model()) * WORKING_MEMORY
         needed = self._weight_bytes() + working_memory
         place, free = free_memory()
         if needed > free:
@@ -100,7 +100,7 @@ class Checkpoint(Generic[Config, Model, Processor]):
 
     def _weight_bytes(self) -> int:
         """What the weights take in memory. Their files may not be here yet."""
-        return int(self.empty_model().get_memory_footprint())
+        return _footprint(self.empty_model())
 
     def _find_file(self, name: str) -> Path | None:
         path = self.folder / name
@@ -124,7 +124,8 @@ class NanoCheckpoint(Checkpoint[NemotronH_Nano_VL_V2_Config, NemotronH_Nano_VL_V
         tensors: dict[str, torch.Tensor] = {}
         for file in files:
             tensors |= _read_vision_tensors(self.folder / file)
-        model = self.empty_model().eval()
+        model = self.empty_model()
+        model.eval()  # type: ignore[no-untyped-call]
         result = model.load_state_dict(tensors, strict=False, assign=True)
         for name in result.missing_keys:
             if name.startswith(VISION_PREFIXES):
@@ -144,7 +145,7 @@ class NanoCheckpoint(Checkpoint[NemotronH_Nano_VL_V2_Config, NemotronH_Nano_VL_V
         quantization_config = getattr(self.config, "quantization_config", None)
         if is_another_library(quantization_config):
             stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-            return stored or int(model.get_memory_footprint())
+            return stored or _footprint(model)
         settings = read_settings(self._find_file("hf_quant_config.json"))
         algorithm = declared_algorithm(quantization_config, settings)
         names = tensor_names(self._find_file)
@@ -152,7 +153,7 @@ class NanoCheckpoint(Checkpoint[NemotronH_Nano_VL_V2_Config, NemotronH_Nano_VL_V
             scale = "weight_scale_2" if algorithm == "NVFP4" else "weight_scale"
             names = [f"{name}.{scale}" for name, _ in model.named_modules() if name.endswith("_proj")]
         make_room(model, find_scales(names))
-        return int(model.get_memory_footprint())
+        return _footprint(model)
 
 
 class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalLM, NemotronParseProcessor]):
@@ -167,7 +168,7 @@ class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalL
         return super().load_model(dtype)
 
     def _weight_bytes(self) -> int:
-        return int(self.empty_model().float().get_memory_footprint())
+        return _footprint(self.empty_model().float())  # type: ignore[no-untyped-call]
 
 
 AnyCheckpoint = NanoCheckpoint | ParseCheckpoint
@@ -179,6 +180,11 @@ def open_checkpoint(name: str, argument: str = MODEL_ARGUMENT) -> AnyCheckpoint:
     if saved.get("model_type") == NemotronParseConfig.model_type:
         return ParseCheckpoint(name, argument)
     return NanoCheckpoint(name, argument)
+
+
+def _footprint(model: PreTrainedModel) -> int:
+    """The bytes of its parameters and buffers."""
+    return int(model.get_memory_footprint())
 
 
 def _read_vision_tensors(path: Path) -> dict[str, torch.Tensor]:

@@ -102,7 +102,7 @@ def _split(source: str, tabular: LatexEnvironmentNode) -> list[list[CellNodes]]:
     """The nodes of each cell of each row."""
     _check_layout(source, tabular.nodeargd.argnlist)
     rows = []
-    row = []
+    row: list[CellNodes] = []
     cell: CellNodes = []
     for node in tabular.nodelist:
         command = _command(node)

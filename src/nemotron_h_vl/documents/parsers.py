@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
@@ -90,7 +90,7 @@ class ModelParser(Parser):
         self._limits = processor.image_processor._limits
         self._draft_tokens = 0
         self._accepted_tokens = 0
-        self._options: dict[str, int] = {"break_loops": check_switch("break_loops", break_loops)}
+        self._options: dict[str, Any] = {"break_loops": check_switch("break_loops", break_loops)}
         if use_mtp is not None:
             self._options["use_mtp"] = check_switch("use_mtp", use_mtp)
         if max_new_tokens is not None:
