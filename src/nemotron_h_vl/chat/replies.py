@@ -3,25 +3,35 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-THINKING_PROMPT_END, THINKING_END = "<think>\n", "</think>"
-TOOL_CALLS_START, TOOL_CALLS_END = "<TOOLCALL>", "</TOOLCALL>"
+from nemotron_h_vl.prompts.messages import Message
+
+THINKING_PROMPT_END = "<think>\n"
+THINKING_END = "</think>"
+TOOL_CALLS_START = "<TOOLCALL>"
+TOOL_CALLS_END = "</TOOLCALL>"
 TOOL_CALLS_PATTERN = re.compile(rf"{TOOL_CALLS_START}\s*")
+
+ToolCall: TypeAlias = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": ...}}
 
 
 @dataclass(frozen=True)
 class Reply:
     answer: str
     reasoning: str | None  # None if reasoning was off
-    tool_calls: list[dict[str, Any]]  # each {"type": "function", "function": {"name": ..., "arguments": ...}}
+    tool_calls: list[ToolCall]
     finished: bool  # whether the model ended its turn; if not, a limit or a stop string did
     prompt_tokens: int
     reused_tokens: int  # those of the prompt that the last turn's cache covered
 
-    def as_message(self) -> dict[str, Any]:
-        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
-        return {"role": "assistant", "content": self.answer} | {name: value for name, value in extras.items() if value}
+    def as_message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.answer}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
 
 
 def split_reasoning(text: str, thinking: bool) -> tuple[str | None, str]:
@@ -32,24 +42,41 @@ def split_reasoning(text: str, thinking: bool) -> tuple[str | None, str]:
     return reasoning.strip(), answer
 
 
-def split_tool_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
+def split_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     """A block that is not a well-formed list of calls stays in the text."""
-    answer, calls, position = "", [], 0
+    answer = ""
+    calls: list[ToolCall] = []
+    position = 0
     for opening in TOOL_CALLS_PATTERN.finditer(text):
         if opening.start() < position:  # inside an argument
             continue
-        try:
-            # By the JSON's own end, since an argument may hold the closing tag.
-            listed, end = json.JSONDecoder().raw_decode(text, opening.end())
-        except json.JSONDecodeError:
+        block = _read_block(text, opening.end())
+        if block is None:
             continue
-        listed = listed if isinstance(listed, list) else [listed]
-        if text[end:].lstrip().startswith(TOOL_CALLS_END) and all(map(_is_call, listed)):
-            functions = ({"name": call["name"], "arguments": call.get("arguments", {})} for call in listed)
-            calls += [{"type": "function", "function": function} for function in functions]
-            answer += text[position : opening.start()]
-            position = text.index(TOOL_CALLS_END, end) + len(TOOL_CALLS_END)
-    return (answer + text[position:]).strip(), calls
+        block_calls, block_end = block
+        calls += block_calls
+        answer += text[position : opening.start()]
+        position = block_end
+    answer += text[position:]
+    return answer.strip(), calls
+
+
+def _read_block(text: str, start: int) -> tuple[list[ToolCall], int] | None:
+    """The calls whose JSON begins at `start`, and the index after their closing tag. None if they are malformed."""
+    try:
+        # By the JSON's own end, since an argument may hold the closing tag.
+        value, json_end = json.JSONDecoder().raw_decode(text, start)
+    except json.JSONDecodeError:
+        return None
+    entries = value if isinstance(value, list) else [value]
+    is_closed = text[json_end:].lstrip().startswith(TOOL_CALLS_END)
+    if not is_closed or not all(_is_call(entry) for entry in entries):
+        return None
+    calls = []
+    for entry in entries:
+        function = {"name": entry["name"], "arguments": entry.get("arguments", {})}
+        calls.append({"type": "function", "function": function})
+    return calls, text.index(TOOL_CALLS_END, json_end) + len(TOOL_CALLS_END)
 
 
 def _is_call(value: object) -> bool:

@@ -1,16 +1,21 @@
 """What `ask` and `chat` share: NVIDIA's decoding settings, and an answer that streams to stdout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import TextStreamer
 
 from nemotron_h_vl.chat.conversation import MAX_ANSWER_TOKENS, MAX_THINKING_TOKENS
 from nemotron_h_vl.chat.replies import THINKING_PROMPT_END
+from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.prompts.messages import GivenMessage
 
 CUT_OFF = "The answer was cut off. Raise --max-new-tokens to see the rest."
+WITH_REASONING = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0}
+WITHOUT_REASONING = {"do_sample": False}
 
 
 class AnswerStreamer(TextStreamer):
@@ -22,25 +27,30 @@ class AnswerStreamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if text:
             self.at_line_start = text.endswith("\n")
-        print(text, end="\n" if stream_end and not self.at_line_start else "", flush=True)
+        if stream_end and not self.at_line_start:
+            text += "\n"
+        print(text, end="", flush=True)
 
-    def put(self, value: Any) -> None:
+    def put(self, value: Tensor) -> None:
         if self.next_tokens_are_prompt and self.opening:
             self.on_finalized_text(self.opening)
         super().put(value)  # type: ignore[no-untyped-call]
 
 
-def is_thinking(processor: Any, messages: list[Any]) -> bool:
-    return bool(processor.apply_chat_template(messages, add_generation_prompt=True).endswith(THINKING_PROMPT_END))
+def is_thinking(processor: NemotronNanoVLV2Processor, messages: Sequence[GivenMessage]) -> bool:
+    prompt: str = processor.apply_chat_template(messages, add_generation_prompt=True)
+    return prompt.endswith(THINKING_PROMPT_END)
 
 
-def generation_options(processor: Any, thinking: bool, max_new_tokens: int | None) -> dict[str, Any]:
+def generation_options(
+    processor: NemotronNanoVLV2Processor, thinking: bool, max_new_tokens: int | None
+) -> dict[str, Any]:
     """Greedy without reasoning, and sampled with it."""
     streamer = AnswerStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    streamer.opening = THINKING_PROMPT_END if thinking else ""
-    sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0} if thinking else {"do_sample": False}
-    longest = max_new_tokens or (MAX_THINKING_TOKENS if thinking else MAX_ANSWER_TOKENS)
-    return {**sampling, "max_new_tokens": longest, "streamer": streamer}
+    if thinking:
+        streamer.opening = THINKING_PROMPT_END
+        return {**WITH_REASONING, "max_new_tokens": max_new_tokens or MAX_THINKING_TOKENS, "streamer": streamer}
+    return {**WITHOUT_REASONING, "max_new_tokens": max_new_tokens or MAX_ANSWER_TOKENS, "streamer": streamer}
 
 
 @contextmanager

@@ -6,23 +6,25 @@ from argparse import Namespace
 from typing import Any
 
 import torch
+from transformers import BatchFeature
 
 from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.cli.answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from nemotron_h_vl.cli.attachments import attach
 from nemotron_h_vl.cli.output import report
+from nemotron_h_vl.prompts.messages import Message, text_part
 
 
 def run(args: Namespace, options: dict[str, Any]) -> None:
-    if not args.files and (not args.question.strip() or os.path.isfile(args.question)):  # noqa: PTH113
+    if not args.files and not _is_question(args.question):
         raise ValueError(f'{args.question!r} is not a question. Write: nemotron-h-vl ask "QUESTION" FILE...')
     parts = [attach(file, options) for file in args.files]
     checkpoint = NanoCheckpoint(args.model)
     checkpoint.check_memory()
     processor = checkpoint.load_processor()
-    messages = [
+    messages: list[Message] = [
         {"role": "system", "content": "/think" if args.think else "/no_think"},
-        {"role": "user", "content": [*parts, {"type": "text", "text": args.question}]},
+        {"role": "user", "content": [*parts, text_part(args.question)]},
     ]
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
@@ -31,18 +33,28 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
 
     model = checkpoint.load_model()
     report(f"Reading {prompt_length} tokens{_describe_media(inputs)} on {model.device}")
-    settings = generation_options(processor, is_thinking(processor, messages), args.max_new_tokens)
+    thinking = is_thinking(processor, messages)
+    settings = generation_options(processor, thinking, args.max_new_tokens)
     start = time.perf_counter()
     with explain_out_of_memory():
         output = model.generate(**inputs.to(model.device), video_pruning_rate=args.video_pruning_rate, **settings)
     report(f"{output.shape[1] - prompt_length} tokens in {time.perf_counter() - start:.1f} s")
-    if output[0, -1].item() not in torch.tensor(model.generation_config.eos_token_id).flatten().tolist():
+    stop_ids = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
+    if output[0, -1].item() not in stop_ids:
         report(CUT_OFF)
 
 
-def _describe_media(inputs: Any) -> str:
-    kinds = (("num_patches", "image", "tile"), ("video_num_frames", "video", "frame"))
-    found = [
-        f"{len(inputs[key])} {kind}(s), {inputs[key].sum()} {unit}(s)" for key, kind, unit in kinds if key in inputs
-    ]
+def _is_question(text: str) -> bool:
+    """Someone who leaves out the question puts a file's name in its place."""
+    return bool(text.strip()) and not os.path.isfile(text)  # noqa: PTH113 (pathlib raises on a long text)
+
+
+def _describe_media(inputs: BatchFeature) -> str:
+    found = []
+    if "num_patches" in inputs:
+        tile_counts = inputs["num_patches"]
+        found.append(f"{len(tile_counts)} image(s), {tile_counts.sum()} tile(s)")
+    if "video_num_frames" in inputs:
+        frame_counts = inputs["video_num_frames"]
+        found.append(f"{len(frame_counts)} video(s), {frame_counts.sum()} frame(s)")
     return f" ({'; '.join(found)})" if found else ""

@@ -8,7 +8,8 @@ from nemotron_h_vl.media.images import Picture, identify
 from nemotron_h_vl.media.limits import Limits
 from nemotron_h_vl.media.video_files import UnknownFormatError
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
-from nemotron_h_vl.nano.video_processing import Sampling, Video
+from nemotron_h_vl.media.video_sampling import Sampling
+from nemotron_h_vl.media.videos import Video
 
 
 def attach(name: str, options: Options) -> dict[str, str | MediaFile]:

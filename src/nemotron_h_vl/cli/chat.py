@@ -14,11 +14,13 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from nemotron_h_vl.chat.conversation import THINK_FLAG, Conversation, with_flag
+from nemotron_h_vl.chat.conversation import Conversation
+from nemotron_h_vl.chat.reasoning import has_flag, with_flag
 from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.cli.answering import CUT_OFF, explain_out_of_memory, generation_options, is_thinking
 from nemotron_h_vl.cli.attachments import attach
 from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
+from nemotron_h_vl.prompts.messages import text_part
 
 HELP = """Type a message, or one of:
   /attach FILE...     send images or videos with the next message
@@ -30,12 +32,14 @@ HELP = """Type a message, or one of:
 
 class Chat:
     def __init__(self, args: Namespace, options: dict[str, Any]) -> None:
-        self.args, self.options = args, options
+        self.args = args
+        self.options = options
         self.attached = [attach(file, options) for file in args.files]
         checkpoint = NanoCheckpoint(args.model)
         checkpoint.check_memory()
         processor = checkpoint.load_processor()
-        self.conversation = Conversation(checkpoint.load_model(), processor, think=args.think or None, **options)
+        model = checkpoint.load_model()
+        self.conversation = Conversation(model, processor, think=args.think or None, **options)
 
     def handle(self, line: str) -> None:
         command, _, rest = line.partition(" ")
@@ -49,29 +53,32 @@ class Chat:
             self.attached = []
             report("No files are attached.")
         elif line == "/reset":
-            self.attached, self.conversation.messages = [], []
+            self.attached = []
+            self.conversation.messages = []
             report("This is a new conversation.")
         elif line == "/help":
             report(HELP)
         elif command.startswith("/") and command[1:].isalpha() and command != "/think":
             raise ValueError(f"{line!r} is not a command; /help lists them. Put a space first to send it as text.")
-        elif line.startswith(("/", "'/", '"/', "~/")) and os.path.isfile(os.path.expanduser(line.strip("'\""))):
-            self.handle(f"/attach {line}")  # dragged into the terminal
+        elif _is_dragged_file(line):
+            self.handle(f"/attach {line}")
         else:
             self.answer(line)
 
     def answer(self, text: str) -> None:
-        conversation, content = self.conversation, [*self.attached, {"type": "text", "text": text}]
-        # A flag in this message outranks the switch.
-        think = None if THINK_FLAG.search(text) or "/no_think" in text else conversation.think
+        conversation = self.conversation
+        content = [*self.attached, text_part(text)]
+        think = None if has_flag(text) else conversation.think  # a flag in this message outranks the switch
         messages = with_flag([*conversation.messages, {"role": "user", "content": content}], think)
-        thinking, start = is_thinking(conversation.processor, messages), time.perf_counter()
+        thinking = is_thinking(conversation.processor, messages)
         settings = generation_options(conversation.processor, thinking, self.args.max_new_tokens)
+        start = time.perf_counter()
         with explain_out_of_memory():
             reply = conversation.ask(
                 content, think=thinking, video_pruning_rate=self.args.video_pruning_rate, **settings
             )
-        self.attached, conversation.think = [], thinking
+        self.attached = []
+        conversation.think = thinking
         report(f"[{reply.prompt_tokens} tokens, {reply.reused_tokens} reused; {time.perf_counter() - start:.1f} s]")
         if not reply.finished:
             report(CUT_OFF)
@@ -79,7 +86,8 @@ class Chat:
 
 def run(args: Namespace, options: dict[str, Any]) -> None:
     """At a terminal a mistake costs nothing. In a script it ends the run, since later lines may depend on it."""
-    chat, interactive = Chat(args, options), sys.stdin.isatty()
+    chat = Chat(args, options)
+    interactive = sys.stdin.isatty()
     if interactive:
         report(HELP)
     for line in _lines(interactive):
@@ -114,10 +122,22 @@ def _lines(interactive: bool) -> Iterator[str]:
             yield line
 
 
+def _is_dragged_file(line: str) -> bool:
+    """A terminal writes the full path of a file that is dragged into it, and may quote it."""
+    if not line.startswith(("/", "'/", '"/', "~/")):
+        return False
+    path = os.path.expanduser(line.strip("'\""))
+    return os.path.isfile(path)
+
+
 def _file_names(text: str) -> list[str]:
     """One name as it stands, or several with a shell's quoting and wildcards."""
     if not text:
         raise ValueError("/attach needs the name of a file.")
-    names = [text] if os.path.exists(os.path.expanduser(text)) else shlex.split(text)
-    names = list(map(os.path.expanduser, names))
-    return [match for name in names for match in ([] if os.path.exists(name) else sorted(glob.glob(name))) or [name]]
+    words = [text] if os.path.exists(os.path.expanduser(text)) else shlex.split(text)
+    names = []
+    for word in words:
+        name = os.path.expanduser(word)
+        matches = [name] if os.path.exists(name) else sorted(glob.glob(name))
+        names += matches or [name]  # a name that matches nothing is reported when it is opened
+    return names

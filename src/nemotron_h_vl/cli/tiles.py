@@ -17,10 +17,11 @@ from nemotron_h_vl.cli.tile_drawing import contact_sheet, draw_grid, fit, shade
 from nemotron_h_vl.layers.pruning import count_kept, measure_change, select_tokens
 from nemotron_h_vl.media.images import Picture
 from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.video_sampling import Sampling
+from nemotron_h_vl.media.videos import Video
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor
 from nemotron_h_vl.nano.tiling import choose_grid
-from nemotron_h_vl.nano.video_processing import Sampling, Video
 from nemotron_h_vl.nano.vllm_video import VllmSampling
 
 

@@ -21,9 +21,9 @@ from nemotron_h_vl.media.images import (
     TIFF_PREVIEW_OR_MASK,
     TIFF_SUBFILE_TYPE,
     Picture,
-    _without_pillows_limit,
     check_size,
     identify,
+    without_pillows_limit,
 )
 from nemotron_h_vl.media.limits import Limits, positive_integer, positive_number
 
@@ -160,7 +160,7 @@ class Tiff(PageFile):
 
     @contextmanager
     def _opened(self) -> Iterator[TiffImageFile]:
-        with self._file.reading("TIFF"), identify(self._file) as tiff, _without_pillows_limit():
+        with self._file.reading("TIFF"), identify(self._file) as tiff, without_pillows_limit():
             yield cast(TiffImageFile, tiff)
 
 

@@ -45,9 +45,11 @@ class Limits:
             object.__setattr__(self, name, check_limit(name, getattr(self, name)))
 
     def enforce(self, name: str, value: int, subject: str, other_way: str = "") -> None:
-        """`subject` is a sentence's start that gives the value."""
-        if value > (limit := getattr(self, name)):
-            raise ValueError(f"{subject}, and the limit is {limit:,}. Raise {name}{other_way and ', or '}{other_way}.")
+        """Raises if `value` is over the limit `name`. `subject` starts the message, and gives the value."""
+        limit = getattr(self, name)
+        if value > limit:
+            advice = f"Raise {name}, or {other_way}" if other_way else f"Raise {name}"
+            raise ValueError(f"{subject}, and the limit is {limit:,}. {advice}.")
 
 
 LIMIT_NAMES = tuple(field.name for field in fields(Limits))
@@ -56,7 +58,8 @@ FILE_LIMITS = ("max_image_pixels", "max_download_bytes", "download_timeout", "al
 
 def file_limits(options: dict[str, Any]) -> Limits:
     """For Parse, which has neither tiles nor frames."""
-    if unknown := options.keys() - FILE_LIMITS:
+    unknown = options.keys() - FILE_LIMITS
+    if unknown:
         raise TypeError(f"{min(unknown)} is not an option. The limits on a file are {', '.join(FILE_LIMITS)}.")
     return Limits(**options)
 
@@ -64,4 +67,6 @@ def file_limits(options: dict[str, Any]) -> Limits:
 def check_limit(name: str, value: object) -> object:
     if name == "allow_paths_and_urls":
         return check_switch(name, value)
-    return positive_number(name, value) if name == "download_timeout" else positive_integer(name, value)
+    if name == "download_timeout":
+        return positive_number(name, value)
+    return positive_integer(name, value)

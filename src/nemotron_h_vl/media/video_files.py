@@ -1,12 +1,10 @@
 """Decode chosen frames of a video file with PyAV, and no more of it than they need."""
 
 import importlib
-import os
-import struct
-from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,19 +13,31 @@ from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.image_viewing import as_shown
 from nemotron_h_vl.media.images import check_size
 from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.video_packets import (
+    NO_TIME,
+    Container,
+    Frame,
+    Stream,
+    join_restarts,
+    packets_needed,
+    read_packets,
+)
 
 # Self-contained formats. FFmpeg would also play a text file, or a playlist that names other files and URLs.
 CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,ivf,yuv4mpegpipe,h264,hevc"
-STATE_THEIR_DURATION = ("mov", "matroska", "avi")  # for the others, FFmpeg estimates it
-DURATION_SLACK_SECONDS = 0.25
-GIF_END = b"\0;"
-PACKET = np.dtype([("pts", "i8"), ("dts", "i8"), ("duration", "i8"), ("is_key", "?"), ("is_shown", "?")])
 INTRA_PICTURE = 1
-NO_TIME = np.iinfo(np.int64).min
 
 
 class UnknownFormatError(OSError):
     """FFmpeg cannot open the file at all."""
+
+
+class Timeline(NamedTuple):
+    """When each frame starts, and when the last one ends (0 if unknown), in ticks."""
+
+    ticks: np.ndarray
+    end: int
+    seconds_per_tick: Fraction
 
 
 class VideoFile:
@@ -37,153 +47,150 @@ class VideoFile:
     """
 
     def __init__(self, file: MediaFile, limits: Limits) -> None:
-        self.file, self.limits = file, limits
+        self.file = file
+        self.limits = limits
         with self._opened() as (container, stream):
             if stream.codec_context.width:
                 check_size(stream.codec_context.width, stream.codec_context.height, limits)
-            self.packets = packets = _read_packets(container, stream, file)
-            tick, rate = stream.time_base, stream.guessed_rate or stream.average_rate
-            self.average_rate = float(stream.average_rate or rate or 0)
-            # Whether each packet says when it is shown. FFmpeg guesses that for AVI, and guesses wrongly.
-            self.is_timed = container.format.name != "avi" and NO_TIME not in packets["pts"] and packets["is_key"].any()
-            if self.is_timed:
-                _join_restarts(packets)
-                # What comes before the first key frame cannot be decoded.
-                shown = packets[packets["is_shown"] & (packets["pts"] >= packets["pts"][packets["is_key"]][0])]
-                self.ticks, end = np.unique(shown["pts"]), (shown["pts"] + shown["duration"]).max(initial=0)
-            else:
-                count, end = self._count_frames(), 0
-                self.ticks = packets["dts"]
-                if count != len(packets) or NO_TIME in self.ticks or (np.diff(self.ticks) <= 0).any():
-                    self.ticks, tick = np.arange(count), rate and 1 / rate
-            if not len(self.ticks) or not tick:
+            self.packets = read_packets(container, stream, file)
+            self.average_rate = float(stream.average_rate or stream.guessed_rate or 0)
+            self.is_timed = _has_presentation_times(container, self.packets)
+            timeline = self._presentation_timeline(stream) if self.is_timed else self._decoding_timeline(stream)
+            if not len(timeline.ticks) or not timeline.seconds_per_tick:
                 raise OSError("it is cut off before its first frame, or has no frame rate")
-        self.times = (self.ticks - self.ticks[0]) * float(tick)
-        self.duration = float(max(end, self.ticks[-1] + 1) - self.ticks[0]) * float(tick)
+        self.ticks = timeline.ticks
+        end = max(timeline.end, self.ticks[-1] + 1)
+        self.times = (self.ticks - self.ticks[0]) * float(timeline.seconds_per_tick)
+        self.duration = float(end - self.ticks[0]) * float(timeline.seconds_per_tick)
 
     def read(self, indices: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
         """(place in `indices`, RGB values) for these frames, one at a time."""
-        places = {int(self.ticks[index]) if self.is_timed else index: place for place, index in enumerate(indices)}
-        # Frames that skipping fails to reach get a straight run.
-        for skips in (True, False) if self.is_timed else (False,):
-            needed = self._packets_for(list(places)) if skips else np.ones(len(self.packets), bool)
-            with self._opened() as (container, stream):
-                for number, frame in enumerate(self._decode(container, stream, needed)):
-                    if (place := places.pop(frame.pts if self.is_timed else number, None)) is not None:
-                        check_size(frame.width, frame.height, self.limits)
-                        yield place, _as_played(frame)
-                    if not places:
-                        return
-        with self.file.reading("video"):
-            raise OSError(f"it is damaged at {self.times[indices[min(places.values())]]:.2f} s")
+        # A decoded frame is known by its time, or by its number if the packets have no times.
+        keys = self.ticks[list(indices)].tolist() if self.is_timed else indices
+        pending = {key: place for place, key in enumerate(keys)}
+        if self.is_timed:
+            yield from self._read_pending(pending, packets_needed(self.packets, list(pending)))
+        if pending:  # skipping packets does not reach every frame of every file
+            yield from self._read_pending(pending, np.ones(len(self.packets), bool))
+        if pending:
+            first_missing = indices[min(pending.values())]
+            with self.file.reading("video"):
+                raise OSError(f"it is damaged at {self.times[first_missing]:.2f} s")
+
+    def _read_pending(self, pending: dict[int, int], needed: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """One pass over the `needed` packets. Each frame that it finds is removed from `pending`."""
+        with self._opened() as (container, stream):
+            for number, frame in enumerate(self._decode(container, stream, needed)):
+                place = pending.pop(frame.pts if self.is_timed else number, None)
+                if place is not None:
+                    check_size(frame.width, frame.height, self.limits)
+                    yield place, _as_played(frame)
+                if not pending:
+                    return
+
+    def _presentation_timeline(self, stream: Stream) -> Timeline:
+        packets = self.packets
+        join_restarts(packets)
+        # What comes before the first key frame cannot be decoded.
+        first_key_time = packets["pts"][packets["is_key"]][0]
+        shown = packets[packets["is_shown"] & (packets["pts"] >= first_key_time)]
+        end = (shown["pts"] + shown["duration"]).max(initial=0)
+        return Timeline(np.unique(shown["pts"]), end, stream.time_base)
+
+    def _decoding_timeline(self, stream: Stream) -> Timeline:
+        """By the packets' decoding times if each frame has its own, and otherwise at a constant rate."""
+        count = self._count_frames()
+        dts = self.packets["dts"]
+        if count == len(dts) and NO_TIME not in dts and (np.diff(dts) > 0).all():
+            return Timeline(dts, 0, stream.time_base)
+        rate = stream.guessed_rate or stream.average_rate
+        return Timeline(np.arange(count), 0, 1 / rate if rate else Fraction(0))
 
     def _count_frames(self) -> int:
         with self._opened() as (container, stream):
             return sum(1 for _ in container.decode(stream))
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
+    def _opened(self) -> Iterator[tuple[Container, Stream]]:
         with self.file.reading("video"), self.file.open() as source:
             try:
                 av = importlib.import_module("av")
             except ImportError:
                 raise OSError("video files need PyAV: pip install av") from None
+            options = {"format_whitelist": CONTAINERS}
             try:
-                container = av.open(
-                    source, container_options={"format_whitelist": CONTAINERS}, metadata_errors="replace"
-                )
+                container = av.open(source, container_options=options, metadata_errors="replace")
             except (av.FFmpegError, OSError) as error:
                 raise UnknownFormatError("it is cut off, or not a video in a known format") from error
             with container:
-                # The cover of an audio file is a video stream too.
-                streams = [
-                    each for each in container.streams.video if not each.disposition & each.disposition.attached_pic
-                ]
-                if not streams or streams[0].codec_context is None:
-                    raise OSError("it has no video track that FFmpeg decodes")
-                yield container, streams[0]
+                yield container, _video_stream(container)
 
-    def _packets_for(self, ticks: list[int]) -> np.ndarray:
-        """For each packet, whether it lies between one of these frames and the key frame before it."""
-        pts, keys = self.packets["pts"], np.flatnonzero(self.packets["is_key"])
-        needed = np.zeros(len(pts), bool)
-        for index in np.flatnonzero(np.isin(pts, ticks)).tolist():
-            # A frame that is shown before the last key frame refers to the frames before that one.
-            needed[keys[(keys <= index) & (pts[keys] <= pts[index])].max(initial=0) : index + 1] = True
-        return needed
-
-    def _decode(self, container: Any, stream: Any, needed: np.ndarray) -> Iterator[Any]:
+    def _decode(self, container: Container, stream: Stream, needed: np.ndarray) -> Iterator[Frame]:
         """Feed the decoder only the needed packets. Seeking would be inexact in several containers."""
-        stream.thread_type, decoder = "AUTO", stream.codec_context
+        stream.thread_type = "AUTO"
+        decoder = stream.codec_context
         restart = None  # after a gap, the time of the key frame that has to come out first
-        for index, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        for index, packet in enumerate(packets):
             if not needed[index]:
                 continue
             if self.is_timed:
                 packet.pts = int(self.packets["pts"][index])
-            if index and not needed[index - 1]:
+            follows_gap = index > 0 and not needed[index - 1]
+            if follows_gap:
                 decoder.flush_buffers()
                 restart = packet.pts
-            ends_run = not needed[index + 1 : index + 2].any()
-            for frame in decoder.decode(packet) + (decoder.decode(None) if ends_run else []):
+            frames = decoder.decode(packet)
+            ends_run = index + 1 == len(needed) or not needed[index + 1]
+            if ends_run:
+                frames += decoder.decode(None)  # those that it was holding back
+            for frame in frames:
                 if restart is not None and frame.pts >= restart:
-                    if (frame.pts, frame.pict_type) != (restart, INTRA_PICTURE):
+                    if frame.pts != restart or frame.pict_type != INTRA_PICTURE:
                         return  # with intra refresh, a "key frame" is no whole picture
                     restart = None
                 yield frame
 
 
-def _read_packets(container: Any, stream: Any, file: MediaFile) -> np.ndarray:
-    """The video's packets, without their data. Most demuxers take a file that is cut off without a word."""
-    rows, reached, is_whole = array("q"), 0.0, True  # a list of tuples would take 20 MB for an hour
-    for packet in (packet for packet in container.demux() if packet.size):
-        pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
-        reached = max(reached, ((pts or dts or 0) + duration) * float(packet.time_base))
-        if packet.stream_index == stream.index:
-            times = (NO_TIME if time is None else time for time in (pts, dts))
-            rows.extend((*times, duration, packet.is_keyframe, not packet.is_discard))
-            is_whole = not packet.is_corrupt
-    packets = np.frombuffer(rows, [(name, "i8") for name in PACKET.names or ()]).astype(PACKET)
-
-    if container.format.name.startswith(STATE_THEIR_DURATION) and len(packets) != stream.frames:
-        # A screen recording may hold its last frame as long as any other, and not say so.
-        gaps = np.diff(np.sort(packets["pts"][packets["pts"] != NO_TIME])) * float(stream.time_base)
-        if reached + gaps.max(initial=0) + DURATION_SLACK_SECONDS < (container.duration or 0) / 1e6:
-            raise OSError(f"it is cut off at {reached:.2f} s")
-    if not (_gif_is_whole(file) if container.format.name == "gif" else is_whole):
-        raise OSError(f"it is cut off at {reached:.2f} s")
-    return packets
+def _video_stream(container: Container) -> Stream:
+    # The cover of an audio file is a video stream too.
+    streams = [stream for stream in container.streams.video if not stream.disposition & stream.disposition.attached_pic]
+    if not streams or streams[0].codec_context is None:
+        raise OSError("it has no video track that FFmpeg decodes")
+    return streams[0]
 
 
-def _join_restarts(packets: np.ndarray) -> None:
-    """In recordings that were joined end to end, the clock goes back at a key frame. Make it run on instead."""
-    pts = packets["pts"]
-    for index in np.flatnonzero(packets["is_key"][1:] & (pts[1:] < pts[:-1])) + 1:
-        pts[index:] += (pts[:index] + packets["duration"][:index].clip(min=1)).max() - pts[index]
+def _has_presentation_times(container: Container, packets: np.ndarray) -> bool:
+    """Whether each packet says when it is shown. FFmpeg guesses that for AVI, and guesses wrongly."""
+    return container.format.name != "avi" and NO_TIME not in packets["pts"] and bool(packets["is_key"].any())
 
 
-def _gif_is_whole(file: MediaFile) -> bool:
-    """Real GIFs may lack their trailer or have bytes after it. Then the last frame has to decode."""
-    with file.open() as source, suppress(OSError, EOFError, IndexError, struct.error):
-        source.seek(-len(GIF_END), os.SEEK_END)
-        if source.read() != GIF_END:
-            gif: Any = Image.open(source, formats=["GIF"])
-            gif.seek(gif.n_frames - 1)
-            gif.load()
-        return True
-    return False
-
-
-def _as_played(frame: Any) -> np.ndarray:
+def _as_played(frame: Frame) -> np.ndarray:
     """RGB, on white where it is transparent, and turned and mirrored as its display matrix says."""
-    if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
-        pixels = np.asarray(as_shown(Image.fromarray(frame.to_ndarray(format="rgba"))))
+    has_alpha = any(component.is_alpha for component in frame.format.components)
+    if has_alpha or frame.format.has_palette:
+        image = Image.fromarray(frame.to_ndarray(format="rgba"))
+        pixels = np.asarray(as_shown(image))
     else:
         pixels = frame.to_ndarray(format="rgb24")
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
         return pixels
-    # A stored pixel (x, y) is shown at (a x + c y, b x + d y).
-    (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
+    return _turn(pixels, np.frombuffer(matrix, np.int32).reshape(3, 3))
+
+
+def _turn(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """The display matrix shows a stored pixel (x, y) at (a x + c y, b x + d y)."""
+    (a, b), (c, d) = matrix[:2, :2].tolist()
     if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+        pixels = pixels.swapaxes(0, 1)
+        horizontal = c
+        vertical = b
+    else:
+        horizontal = a
+        vertical = d
+    if vertical < 0:
+        pixels = pixels[::-1]
+    if horizontal < 0:
+        pixels = pixels[:, ::-1]
+    return pixels

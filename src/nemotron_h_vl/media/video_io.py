@@ -55,7 +55,8 @@ def frames_to_data_urls_with_metadata(
     """JPEG data URLs, and the processor's `video_metadata` for frames that were sampled at `fps`."""
     urls = []
     for frame in frames:
-        as_shown(frame).save(jpeg := io.BytesIO(), "JPEG")
+        jpeg = io.BytesIO()
+        as_shown(frame).save(jpeg, "JPEG")
         urls.append("data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode())
     if len(frames) < 2 or fps is None:
         return urls, VideoMetadata(total_num_frames=len(frames))
@@ -66,13 +67,13 @@ def frames_to_data_urls_with_metadata(
 
 def frame_paths(folder: Path) -> list[Path]:
     """Numbers in the names count as numbers. Hidden files, such as macOS's `._frame1.png`, are not frames."""
-    paths = [path for path in folder.iterdir() if path.suffix.lower() in FRAME_SUFFIXES and path.name[0] != "."]
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    paths = [path for path in visible if path.suffix.lower() in FRAME_SUFFIXES]
     if not paths:
         raise ValueError(f"The folder {str(folder)!r} has no frames: no file ends in {', '.join(FRAME_SUFFIXES)}.")
     return sorted(paths, key=lambda path: (_words_and_numbers(path.stem), path.name))
 
 
 def _words_and_numbers(name: str) -> list[str | Decimal]:
-    return [
-        Decimal(part) if index % 2 else part.casefold() for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))
-    ]
+    parts = re.split(r"(\d+(?:\.\d+)?)", name)  # every second one is a number
+    return [Decimal(part) if index % 2 else part.casefold() for index, part in enumerate(parts)]

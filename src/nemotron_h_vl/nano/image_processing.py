@@ -14,7 +14,7 @@ from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from nemotron_h_vl.hf.remote_code import SavesCode
-from nemotron_h_vl.media.images import Picture, each_image
+from nemotron_h_vl.media.images import Images, Picture, each_image
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
 from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
 
@@ -65,16 +65,22 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         super().__init__(**other_saved_keys)
         for name, value in limits.items():
             setattr(self, name, value)
-        self.image_size, self.patch_size, self.downsample_ratio = image_size, patch_size, downsample_ratio
-        self.max_num_tiles, self.use_thumbnail = max_num_tiles, use_thumbnail
-        self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
+        self.image_size = image_size
+        self.patch_size = patch_size
+        self.downsample_ratio = downsample_ratio
+        self.max_num_tiles = max_num_tiles
+        self.use_thumbnail = use_thumbnail
+        self.norm_mean = list(norm_mean)
+        self.norm_std = list(norm_std)
         self.for_vllm = for_vllm  # tiles are the same either way; the processor reads it, and it is saved here
-        tokens_per_tile(image_size, patch_size, downsample_ratio)
+        tokens_per_tile(image_size, patch_size, downsample_ratio)  # raises if the sizes do not fit together
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "for_vllm":
             check_switch(name, value)
-        super().__setattr__(name, check_limit(name, value) if name in LIMIT_NAMES else value)
+        if name in LIMIT_NAMES:
+            value = check_limit(name, value)
+        super().__setattr__(name, value)
 
     @property
     def num_image_token(self) -> int:
@@ -83,22 +89,28 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
 
     def to_dict(self) -> dict[str, Any]:
         """Settings that the published file does not have are saved only if they were changed."""
-        defaults = {name: value for name, value in asdict(Limits()).items() if name != "max_num_tiles"}
-        defaults["for_vllm"] = False
-        saved = {name: value for name, value in super().to_dict().items() if (name, value) not in defaults.items()}
-        return saved | {"auto_map": dict(AUTO_MAP)}
+        defaults = asdict(Limits()) | {"for_vllm": False}
+        del defaults["max_num_tiles"]
+        saved = super().to_dict()
+        for name, default in defaults.items():
+            if saved.get(name) == default:
+                del saved[name]
+        saved["auto_map"] = dict(AUTO_MAP)
+        return saved
 
     def limits(self, **of_call: Any) -> Limits:
         """The limits in force for a call with these options."""
-        given = {name: value for name, value in of_call.items() if value is not None or name not in LIMIT_NAMES}
-        limits = Limits(**{name: getattr(self, name) for name in LIMIT_NAMES} | given)
-        limits.enforce(
-            "max_total_tiles", limits.max_num_tiles, f"max_num_tiles is {limits.max_num_tiles:,}", "lower max_num_tiles"
-        )
+        values = {name: getattr(self, name) for name in LIMIT_NAMES}
+        for name, value in of_call.items():
+            if value is not None or name not in LIMIT_NAMES:  # `Limits` refuses an unknown name
+                values[name] = value
+        limits = Limits(**values)
+        per_image = limits.max_num_tiles
+        limits.enforce("max_total_tiles", per_image, f"max_num_tiles is {per_image:,}", "lower max_num_tiles")
         return limits
 
     def preprocess(
-        self, images: Any, max_num_tiles: int | None = None, return_tensors: str | None = None, **other_limits: Any
+        self, images: Images, max_num_tiles: int | None = None, return_tensors: str | None = None, **other_limits: Any
     ) -> BatchFeature:
         """`pixel_values` (tiles, 3, size, size) for all images, and `num_patches`, the number of tiles of each."""
         limits = self.limits(max_num_tiles=max_num_tiles, **other_limits)
@@ -111,10 +123,10 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
 
     def fewest_tiles(self, picture: Picture, limits: Limits) -> int:
         """Whichever way EXIF turns it: some formats tell only once they are decoded."""
-        grids = (
-            choose_grid(*size, self.image_size, limits.max_num_tiles) for size in (picture.size, picture.size[::-1])
-        )
-        return min(grid.count_tiles(self.use_thumbnail) for grid in grids)
+        width, height = picture.size
+        upright = choose_grid(width, height, self.image_size, limits.max_num_tiles)
+        turned = choose_grid(height, width, self.image_size, limits.max_num_tiles)
+        return min(upright.count_tiles(self.use_thumbnail), turned.count_tiles(self.use_thumbnail))
 
     def tile_pictures(self, pictures: Sequence[Picture], limits: Limits) -> dict[str, Any]:
         tiles = [self.cut_tiles(picture.read(), limits.max_num_tiles) for picture in pictures]
@@ -122,14 +134,16 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
 
     def cut_tiles(self, rgb: np.ndarray, max_tiles: int) -> Tensor:
         """(height, width, 3) -> normalised (tiles, 3, size, size), a channel at a time to spare memory."""
-        grid = choose_grid(rgb.shape[1], rgb.shape[0], self.image_size, max_tiles)
-        count, tiles = grid.columns * grid.rows, self.empty_tiles(grid.count_tiles(self.use_thumbnail))
+        height, width, _ = rgb.shape
+        grid = choose_grid(width, height, self.image_size, max_tiles)
+        count = grid.columns * grid.rows
+        tiles = self.empty_tiles(grid.count_tiles(self.use_thumbnail))
         for channel, (mean, std) in enumerate(zip(self.norm_mean, self.norm_std, strict=True)):
             plane = torch.from_numpy(rgb[..., channel].astype(np.float32, order="C"))
             if rgb.dtype == np.uint8:
                 plane /= 255
             tiles[:count, channel] = self._resize(plane, grid)
-            if len(tiles) > count:
+            if len(tiles) > count:  # the thumbnail
                 tiles[count:, channel] = self._resize(plane, Grid(1, 1))
             tiles[:, channel].sub_(mean).div_(tiles.new_tensor([std]))
         return tiles
@@ -144,10 +158,13 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         return rearrange(resized, "1 1 (r y) (q x) -> (r q) y x", r=grid.rows, q=grid.columns)
 
     def count_image_tokens(self, width: int, height: int, max_num_tiles: int | None = None) -> int:
-        size = positive_integer("width", width), positive_integer("height", height)
-        grid = choose_grid(*size, self.image_size, self.limits(max_num_tiles=max_num_tiles).max_num_tiles)
+        width = positive_integer("width", width)
+        height = positive_integer("height", height)
+        limits = self.limits(max_num_tiles=max_num_tiles)
+        grid = choose_grid(width, height, self.image_size, limits.max_num_tiles)
         return grid.count_tiles(self.use_thumbnail) * self.num_image_token
 
     def largest_image_size(self, max_num_tiles: int | None = None) -> tuple[int, int]:
-        grid = fullest_grid(self.limits(max_num_tiles=max_num_tiles).max_num_tiles)
+        limits = self.limits(max_num_tiles=max_num_tiles)
+        grid = fullest_grid(limits.max_num_tiles)
         return grid.columns * self.image_size, grid.rows * self.image_size

@@ -1,36 +1,37 @@
 """Text, images and videos -> the model's inputs."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from nemotron_h_vl.hf.processors import template_variables
 from nemotron_h_vl.hf.remote_code import SavesCode
-from nemotron_h_vl.media.images import Picture, each_image
+from nemotron_h_vl.media.images import Images, Picture, each_image
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
+from nemotron_h_vl.media.video_sampling import Sampling
+from nemotron_h_vl.media.videos import Video, Videos, each_video, sample_videos
 from nemotron_h_vl.nano.image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor
-from nemotron_h_vl.nano.video_processing import Sampling, Video, each_video, is_video, pair_with_metadata, tile_videos
-from nemotron_h_vl.nano.vllm_video import VllmSampling
-from nemotron_h_vl.prompts.control_tokens import ControlTokens, break_at_answers, delimit_answers, tokenize
-from nemotron_h_vl.prompts.messages import is_batch, read_chat
-from nemotron_h_vl.prompts.options import (
-    MEDIA_OPTIONS,
-    OPTION_GROUPS,
-    TEXT_OPTIONS,
-    flatten_options,
-    load_with_settings,
-    merge_options,
-    refuse_unknown,
+from nemotron_h_vl.nano.tokens import (
+    IMAGE_END,
+    IMAGE_START,
+    IMAGE_TOKEN,
+    MEDIA_TOKENS,
+    VIDEO_TOKEN,
+    prepare_tokenizer,
+    token_id,
 )
+from nemotron_h_vl.nano.video_processing import TileCache, tile_videos, video_text
+from nemotron_h_vl.nano.vllm_video import VllmSampling
+from nemotron_h_vl.prompts.chat_templates import TemplateCall, Tool, choose_template
+from nemotron_h_vl.prompts.control_tokens import ControlTokens, tokenize
+from nemotron_h_vl.prompts.loading import load_with_settings
+from nemotron_h_vl.prompts.messages import Chat, GivenChat, is_batch, read_chat
+from nemotron_h_vl.prompts.options import MEDIA_OPTIONS, flatten_options, split_template_keywords
+from nemotron_h_vl.prompts.placeholders import check_image_placeholders, check_video_placeholders, expand_placeholders
 
-IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN = "<image>", "<img>", "</img>", "<video>"
-MEDIA_TOKENS = (IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN)
 MAX_CHARACTERS_PER_TOKEN = 100  # more than any real text averages
 SHORTEN = "use less text, a lower max_num_tiles or fewer frames"
 SHARED_SETTINGS = (*LIMIT_NAMES, "for_vllm")
@@ -40,7 +41,8 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
     """Expands each `<image>` of a prompt to the tokens of its tiles, and each `<video>` to those of its frames."""
 
     image_processor: NemotronNanoVLV2ImageProcessor
-    image_token, video_token = IMAGE_TOKEN, VIDEO_TOKEN
+    image_token = IMAGE_TOKEN
+    video_token = VIDEO_TOKEN
 
     def __init__(
         self,
@@ -49,18 +51,13 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         chat_template: str | None = None,
     ) -> None:
         super().__init__(image_processor, tokenizer, chat_template=chat_template or _packaged_template())  # type: ignore[no-untyped-call]
+        prepare_tokenizer(tokenizer)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
-        if tokenizer.pad_token is None:  # as in the published tokenizer
-            tokenizer.pad_token = tokenizer.unk_token or tokenizer.eos_token
-        self.image_token_id, self.video_token_id = map(self._token_id, (IMAGE_TOKEN, VIDEO_TOKEN))
-
-    def _token_id(self, token: str) -> int:
-        if len(ids := self.tokenizer.encode(token, add_special_tokens=False)) != 1:
-            raise ValueError(f"The tokenizer has no {token} token. Use the tokenizer files of the checkpoint.")
-        return int(ids[0])
+        self.image_token_id = token_id(tokenizer, IMAGE_TOKEN)
+        self.video_token_id = token_id(tokenizer, VIDEO_TOKEN)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:  # type: ignore[override]
         """Takes the limits and `for_vllm`. A checkpoint that this class did not save gets this project's template."""
         return load_with_settings(
             super().from_pretrained,
@@ -73,9 +70,11 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
 
     # The limits and `for_vllm` are attributes of this object too, but the image processor holds and saves them.
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.image_processor, name) if name in SHARED_SETTINGS else self.__getattribute__(name)
+        if name in SHARED_SETTINGS:
+            return getattr(self.image_processor, name)
+        return self.__getattribute__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in SHARED_SETTINGS:
             setattr(self.image_processor, name, value)
         else:
@@ -90,7 +89,12 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         return self.image_processor.largest_image_size(max_num_tiles)
 
     def __call__(
-        self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+        self,
+        images: Images = None,
+        text: str | Sequence[Any] | None = None,
+        videos: Videos = None,
+        audio: object = None,
+        **kwargs: Any,
     ) -> BatchFeature:
         """Returns `input_ids` and `attention_mask`; with images, `pixel_values` and `num_patches`; and with videos,
         `pixel_values_videos` and `video_num_frames`.
@@ -103,95 +107,12 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         prompts = [text] if isinstance(text, str) else list(text or ())
         return self._process(prompts, images, videos, flatten_options(kwargs))
 
-    def _process(
-        self,
-        prompts: list[str],
-        images: Any,
-        videos: Any,
-        options: dict[str, Any],
-        assistant_masks: bool = False,
-        decoded: dict[Any, Tensor] | None = None,
-    ) -> BatchFeature:
-        """Everything is counted and checked against the limits before anything is decoded."""
-        limits, sampling = self._take_media_options(options)
-        metadata, return_tensors = options.pop("video_metadata", None), options.pop("return_tensors", None)
-        if prompts:
-            _check_placeholders(prompts, IMAGE_TOKEN, images, each_image, lambda _: False)
-            _check_placeholders(prompts, VIDEO_TOKEN, videos, each_video, is_video)
-        pictures = [Picture(image, limits) for image in each_image(images)]
-        clips = [Video(*pair, sampling, limits) for pair in pair_with_metadata(list(each_video(videos)), metadata)]
-        if not (prompts or pictures or clips):
-            raise ValueError("There is no text, image or video to process.")
-        self._check_size(prompts, pictures, clips, limits, bool(options.get("truncation")))
-
-        output = self.image_processor.tile_pictures(pictures, limits) if pictures else {}
-        if prompts:
-            prompts = self._expand(prompts, output.get("num_patches", []), clips)
-            options.setdefault("padding", return_tensors is not None)
-            output = self._tokenize(prompts, options, assistant_masks, limits) | output
-        if clips:
-            output["pixel_values_videos"] = tile_videos(clips, self.image_processor, decoded)
-            output["video_num_frames"] = [len(clip) for clip in clips]
-        return BatchFeature(output, tensor_type=return_tensors)
-
-    def _take_media_options(self, options: dict[str, Any]) -> tuple[Limits, Sampling]:
-        limits = self.image_processor.limits(**{name: options.pop(name, None) for name in LIMIT_NAMES})
-        sampling = VllmSampling if self.for_vllm else Sampling
-        return limits, sampling(limits, options.pop("fps", None), options.pop("num_frames", None))
-
-    def _check_size(
-        self, prompts: list[str], pictures: list[Picture], clips: list[Video], limits: Limits, is_truncated: bool
-    ) -> None:
-        tiles = [self.image_processor.fewest_tiles(picture, limits) for picture in pictures]
-        frames = [len(clip) for clip in clips]
-        total = sum(tiles) + sum(frames)
-        limits.enforce("max_total_tiles", total, f"The call has {total:,} tiles and frames", "split the batch")
-        tiles_left, frames_left = iter(tiles), iter(frames)
-        for row, prompt in enumerate(prompts):
-            own = sum(islice(tiles_left, prompt.count(IMAGE_TOKEN))) + sum(
-                islice(frames_left, prompt.count(VIDEO_TOKEN))
-            )
-            tokens = own * self.image_processor.num_image_token
-            tokens += 0 if is_truncated else len(prompt) // MAX_CHARACTERS_PER_TOKEN
-            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has at least {tokens:,} tokens", SHORTEN)
-
-    def _expand(self, prompts: list[str], tiles: Sequence[int], clips: Sequence[Video]) -> list[str]:
-        per_tile = self.image_processor.num_image_token
-        texts = {
-            IMAGE_TOKEN: (IMAGE_START + IMAGE_TOKEN * count * per_tile + IMAGE_END for count in tiles),
-            VIDEO_TOKEN: (clip.text(IMAGE_START + VIDEO_TOKEN * per_tile + IMAGE_END) for clip in clips),
-        }
-        return [re.sub("|".join(texts), lambda token: next(texts[token[0]]), prompt) for prompt in prompts]
-
-    def _tokenize(
-        self, prompts: list[str], options: dict[str, Any], assistant_masks: bool, limits: Limits
-    ) -> dict[str, Any]:
-        tokenizer = self.tokenizer
-        if self.for_vllm:
-            options.setdefault("add_special_tokens", False)
-        if "add_special_tokens" not in options and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:
-            prompts = [prompt.removeprefix(tokenizer.bos_token) for prompt in prompts]  # or there would be two
-        encoded = tokenize(tokenizer, prompts, assistant_masks, **options)
-        for row, (prompt, ids) in enumerate(zip(prompts, encoded["input_ids"], strict=True)):
-            for kind, token, token_id in (
-                ("image", IMAGE_TOKEN, self.image_token_id),
-                ("video", VIDEO_TOKEN, self.video_token_id),
-            ):
-                if (kept := ids.count(token_id)) != (needed := prompt.count(token)):
-                    raise ValueError(
-                        f"Truncation leaves {kept} of the {needed} {kind} tokens of prompt {row}. Raise max_length, "
-                        f"or {SHORTEN}."
-                    )
-            tokens = sum(encoded["attention_mask"][row]) if "attention_mask" in encoded else len(ids)
-            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has {tokens:,} tokens", SHORTEN)
-        return encoded
-
     def apply_chat_template(  # type: ignore[override]
         self,
-        conversation: Any,
+        conversation: GivenChat | Sequence[GivenChat],
         chat_template: str | None = None,
-        tools: Any = None,
-        documents: Any = None,
+        tools: Sequence[Tool] | None = None,
+        documents: Sequence[dict[str, str]] | None = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool | str = False,
         return_assistant_tokens_mask: bool = False,
@@ -199,67 +120,134 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         return_dict: bool = False,
         processor_kwargs: dict[str, Any] | None = None,
         sanitize_control_tokens: bool | None = None,
-        _decoded: dict[Any, Tensor] | None = None,
+        _tile_cache: TileCache | None = None,
         **kwargs: Any,
     ) -> Any:
-        """As in transformers, but with `tokenize=True` a typed control token stays text.
+        """As in transformers, but with `tokenize=True` a control token in a message is escaped: it stays plain text.
 
-        `sanitize_control_tokens=False` makes it a control token. The options of `__call__` may be given directly or in
+        `sanitize_control_tokens=False` leaves it a control token. The options of `__call__` may be given directly or in
         `processor_kwargs`. Any other keyword is a variable of the template.
         """
-        template = self._choose_template(chat_template)
-        direct = {name: kwargs.pop(name) for name in (*MEDIA_OPTIONS, *TEXT_OPTIONS, *OPTION_GROUPS) if name in kwargs}
-        options = flatten_options(merge_options(direct, processor_kwargs or {}))
-        if not tokenize:
-            self._take_media_options(options)  # unused, but a wrong value is refused all the same
-        if unknown := {*kwargs, *(["documents"] if documents else [])} - template_variables(template):
-            refuse_unknown(unknown, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
-        if continue_final_message and (add_generation_prompt or return_assistant_tokens_mask):
-            raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")
+        options, variables = split_template_keywords(kwargs, processor_kwargs)
+        call = TemplateCall(
+            template=choose_template(self.chat_template, chat_template),
+            tools=tools,
+            documents=documents,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            assistant_masks=return_assistant_tokens_mask,
+            variables=variables,
+        )
         if sanitize_control_tokens and not tokenize:
-            raise ValueError("sanitize_control_tokens needs tokenize=True: a string cannot show what was typed.")
-        if return_assistant_tokens_mask and not (tokenize and return_dict and "endgeneration" in template):
+            raise ValueError("sanitize_control_tokens needs tokenize=True: a string cannot hold an escaped token.")
+        if return_assistant_tokens_mask and not (tokenize and return_dict and "endgeneration" in call.template):
             raise ValueError(
                 "return_assistant_tokens_mask needs tokenize=True, return_dict=True and a template with "
                 "{% generation %} blocks."
             )
-
         batched = is_batch(conversation)
-        chats = [read_chat(each, MEDIA_OPTIONS) for each in (conversation if batched else [conversation])]
-        protects = tokenize and sanitize_control_tokens is not False
-        controls = ControlTokens(self.tokenizer, MEDIA_TOKENS) if protects else None
-        mark: Callable[[str], str] = controls.mark if controls else str
-        named_tokens = {name: mark(token) for name, token in self.tokenizer.special_tokens_map.items()}
-        rendered: Any = render_jinja_template(
-            [chat.messages for chat in chats],
-            tools,
-            documents,
-            mark(template),
-            return_assistant_tokens_mask,
-            continue_final_message,
-            add_generation_prompt,
-            **named_tokens | kwargs,
-        )
-        prompts, answers = rendered
+        conversations = cast(Sequence[GivenChat], conversation if batched else [conversation])
+        chats = [read_chat(messages, MEDIA_OPTIONS) for messages in conversations]
+
         if not tokenize:
+            self._take_media_options(options)  # unused, but a wrong value is refused all the same
+            prompts = call.render(chats, self.tokenizer, escaped=None)
             return prompts if batched else prompts[0]
 
-        if return_assistant_tokens_mask:
-            prompts = list(map(delimit_answers, prompts, answers))
-        if controls:
-            prompts = list(map(controls.mark_typed, prompts))
-        if kwargs.get("for_training"):
-            prompts = list(map(break_at_answers, prompts))
+        escaped = None if sanitize_control_tokens is False else ControlTokens(self.tokenizer, MEDIA_TOKENS)
+        prompts = call.render(chats, self.tokenizer, escaped)
         images = [chat.images for chat in chats]
-        videos = [[video for source in chat.videos for video in each_video(source)] for chat in chats]
-        output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _decoded)
+        videos = [_videos_of(chat) for chat in chats]
+        output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _tile_cache)
         return output if return_dict else output["input_ids"]
 
-    def _choose_template(self, name_or_text: str | None) -> str:
-        templates = self.chat_template if isinstance(self.chat_template, dict) else {"default": self.chat_template}
-        if not (template := templates.get(name_or_text or "default", name_or_text)):
-            raise ValueError("This processor has no default chat template. Pass chat_template=.")
-        return str(template)
+    def _process(
+        self,
+        prompts: list[str],
+        images: Images,
+        videos: Videos,
+        options: dict[str, Any],
+        assistant_masks: bool = False,
+        tile_cache: TileCache | None = None,
+    ) -> BatchFeature:
+        """Everything is counted and checked against the limits before anything is decoded."""
+        limits, sampling = self._take_media_options(options)
+        metadata = options.pop("video_metadata", None)
+        return_tensors = options.pop("return_tensors", None)
+        if prompts:
+            check_image_placeholders(prompts, IMAGE_TOKEN, images)
+            check_video_placeholders(prompts, VIDEO_TOKEN, videos)
+        pictures = [Picture(image, limits) for image in each_image(images)]
+        clips = sample_videos(videos, metadata, sampling, limits)
+        if not (prompts or pictures or clips):
+            raise ValueError("There is no text, image or video to process.")
+        self._check_size(prompts, pictures, clips, limits, is_truncated=bool(options.get("truncation")))
+
+        output = self.image_processor.tile_pictures(pictures, limits) if pictures else {}
+        if prompts:
+            prompts = self._expand(prompts, output.get("num_patches", []), clips)
+            options.setdefault("padding", return_tensors is not None)
+            output = self._tokenize(prompts, options, assistant_masks, limits) | output
+        if clips:
+            output["pixel_values_videos"] = tile_videos(clips, self.image_processor, tile_cache)
+            output["video_num_frames"] = [len(clip) for clip in clips]
+        return BatchFeature(output, tensor_type=return_tensors)
+
+    def _take_media_options(self, options: dict[str, Any]) -> tuple[Limits, Sampling]:
+        """Removes from `options` what it uses."""
+        given_limits = {name: options.pop(name, None) for name in LIMIT_NAMES}
+        limits = self.image_processor.limits(**given_limits)
+        sampling_class = VllmSampling if self.for_vllm else Sampling
+        sampling = sampling_class(limits, options.pop("fps", None), options.pop("num_frames", None))
+        return limits, sampling
+
+    def _check_size(
+        self, prompts: list[str], pictures: list[Picture], clips: list[Video], limits: Limits, is_truncated: bool
+    ) -> None:
+        """By lower bounds, which need no decoding or tokenizing."""
+        tile_counts = [self.image_processor.fewest_tiles(picture, limits) for picture in pictures]
+        frame_counts = [len(clip) for clip in clips]
+        total = sum(tile_counts) + sum(frame_counts)
+        limits.enforce("max_total_tiles", total, f"The call has {total:,} tiles and frames", "split the batch")
+
+        remaining_images = iter(tile_counts)
+        remaining_videos = iter(frame_counts)
+        for row, prompt in enumerate(prompts):
+            tiles = sum(islice(remaining_images, prompt.count(IMAGE_TOKEN)))
+            frames = sum(islice(remaining_videos, prompt.count(VIDEO_TOKEN)))
+            tokens = (tiles + frames) * self.image_processor.num_image_token
+            if not is_truncated:
+                tokens += len(prompt) // MAX_CHARACTERS_PER_TOKEN
+            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has at least {tokens:,} tokens", SHORTEN)
+
+    def _expand(self, prompts: list[str], tile_counts: Sequence[int], clips: Sequence[Video]) -> list[str]:
+        tokens_per_tile = self.image_processor.num_image_token
+        tile_tokens = IMAGE_TOKEN * tokens_per_tile
+        frame_tokens = IMAGE_START + VIDEO_TOKEN * tokens_per_tile + IMAGE_END
+        replacements = {
+            IMAGE_TOKEN: [IMAGE_START + tile_tokens * count + IMAGE_END for count in tile_counts],
+            VIDEO_TOKEN: [video_text(clip, frame_tokens, self.for_vllm) for clip in clips],
+        }
+        return expand_placeholders(prompts, replacements)
+
+    def _tokenize(
+        self, prompts: list[str], options: dict[str, Any], assistant_masks: bool, limits: Limits
+    ) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        if self.for_vllm:
+            options.setdefault("add_special_tokens", False)
+        adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        if adds_bos and "add_special_tokens" not in options:
+            prompts = [prompt.removeprefix(tokenizer.bos_token) for prompt in prompts]  # or there would be two
+        encoded = tokenize(tokenizer, prompts, assistant_masks, **options)
+
+        for row, prompt in enumerate(prompts):
+            ids = encoded["input_ids"][row]
+            _check_none_truncated(row, "image", ids.count(self.image_token_id), prompt.count(IMAGE_TOKEN))
+            _check_none_truncated(row, "video", ids.count(self.video_token_id), prompt.count(VIDEO_TOKEN))
+            tokens = sum(encoded["attention_mask"][row]) if "attention_mask" in encoded else len(ids)
+            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has {tokens:,} tokens", SHORTEN)
+        return encoded
 
 
 def _packaged_template() -> str | None:
@@ -268,18 +256,16 @@ def _packaged_template() -> str | None:
     return path.read_text(encoding="utf-8") if path.exists() else None
 
 
-def _check_placeholders(
-    prompts: list[str], token: str, media: Any, each: Callable[[Any], Iterable[Any]], is_one: Callable[[Any], bool]
-) -> None:
-    """`each` walks over the images or videos in `media`, and `is_one` tells whether a list is a single one."""
-    kind, placeholders = token.strip("<>"), [prompt.count(token) for prompt in prompts]
-    rows = media if isinstance(media, list | tuple) else ()
-    if any(isinstance(row, list | tuple | None) and not is_one(row) for row in rows):
-        if len(rows) != len(prompts):
-            raise ValueError(f"There are {len(prompts)} prompts but {len(rows)} lists of {kind}s. Give one list each.")
-        checks = [(f"Prompt {row}", count, rows[row]) for row, count in enumerate(placeholders)]
-    else:
-        checks = [("The text", sum(placeholders), media)]
-    for subject, wanted, given in checks:
-        if (count := sum(1 for _ in each(given))) != wanted:
-            raise ValueError(f"{subject} has {wanted} {token} placeholder(s) but {count} {kind}(s).")
+def _videos_of(chat: Chat) -> list[Videos]:
+    """Each part is read by itself, so that parts that each hold an image are not taken for the frames of a video."""
+    videos: list[Videos] = []
+    for source in chat.videos:
+        videos += each_video(source)
+    return videos
+
+
+def _check_none_truncated(row: int, kind: str, kept: int, needed: int) -> None:
+    if kept != needed:
+        raise ValueError(
+            f"Truncation leaves {kept} of the {needed} {kind} tokens of prompt {row}. Raise max_length, or {SHORTEN}."
+        )

@@ -13,7 +13,7 @@ from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from nemotron_h_vl.hf.remote_code import SavesCode
-from nemotron_h_vl.media.images import Picture, each_image
+from nemotron_h_vl.media.images import Images, Picture, each_image
 from nemotron_h_vl.media.limits import FILE_LIMITS, Limits, check_limit, file_limits, positive_integer
 from nemotron_h_vl.parse.configuration_nemotron_parse import EARLIER_RELEASE, MERGED_PATCHES, check_fixed
 
@@ -25,6 +25,7 @@ AUTO_MAP = {
     "AutoProcessor": "processing_nemotron_parse.NemotronParseProcessor",
 }
 PATCH = 16
+WIDTH_STEP = PATCH * MERGED_PATCHES  # the pixels across one visual token
 # Published keys that have one supported value. vLLM looks for them.
 FIXED_OPTIONS: dict[str, Any] = {
     "do_normalize": True,
@@ -62,9 +63,11 @@ class NemotronParseImageProcessor(SavesCode, BaseImageProcessor):
     ) -> None:
         limits = {name: other_saved_keys.pop(name, None) for name in FILE_LIMITS}
         other_saved_keys.pop("size", None)  # repeats final_size
-        super().__init__(**FIXED_OPTIONS | other_saved_keys)
+        super().__init__(**(FIXED_OPTIONS | other_saved_keys))
         check_fixed(self, FIXED_OPTIONS)
-        self.final_size, self.image_mean, self.image_std = final_size, list(image_mean), list(image_std)
+        self.final_size = final_size
+        self.image_mean = list(image_mean)
+        self.image_std = list(image_std)
         for name, value in limits.items():
             if value is not None:
                 setattr(self, name, value)
@@ -72,7 +75,9 @@ class NemotronParseImageProcessor(SavesCode, BaseImageProcessor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "final_size":
             value = _height_and_width(name, value)
-        super().__setattr__(name, check_limit(name, value) if name in FILE_LIMITS else value)
+        if name in FILE_LIMITS:
+            value = check_limit(name, value)
+        super().__setattr__(name, value)
 
     @property
     def _limits(self) -> dict[str, Any]:
@@ -89,56 +94,76 @@ class NemotronParseImageProcessor(SavesCode, BaseImageProcessor):
         return super().to_dict() | {"auto_map": dict(AUTO_MAP)}
 
     def preprocess(
-        self, images: Any, content_hw: Sequence[int] | None = None, return_tensors: str | None = None, **limits: Any
+        self, images: Images, content_hw: Sequence[int] | None = None, return_tensors: str | None = None, **limits: Any
     ) -> BatchFeature:
         """`pixel_values` (patches of all pages, 768), and each page's (height, width) with and without its padding, as
         `image_sizes` and `content_sizes`. With `content_hw`, the latter, the one page is already fitted and padded.
         """
-        pictures = [Picture(image, file_limits(self._limits | limits)) for image in each_image(images)]
+        limits_in_force = file_limits(self._limits | limits)
+        pictures = [Picture(image, limits_in_force) for image in each_image(images)]
         if not pictures or (content_hw is not None and len(pictures) > 1):
             raise ValueError(f"There are {len(pictures)} pages. Give one or more; with content_hw, exactly one.")
-        patches, padded_sizes, content_sizes = [], [], []
+        patches = []
+        padded_sizes = []
+        content_sizes = []
         for picture in pictures:
             page = _as_8_bits(picture.read())
-            page, content = self._fit(page) if content_hw is None else (page, self._check_padded(page, content_hw))
+            if content_hw is None:
+                page = self._shrink_to_fit(page)
+                content = [page.height, page.width]
+                page = _pad_with_white(page)
+            else:
+                content = _height_and_width("content_hw", content_hw)
+                _check_padded(page, content)
             patches.append(self._cut(page))
             padded_sizes.append([page.height, page.width])
             content_sizes.append(content)
         output = {"pixel_values": torch.cat(patches), "image_sizes": padded_sizes, "content_sizes": content_sizes}
         return BatchFeature(output, tensor_type=return_tensors)
 
-    def _fit(self, page: Image.Image) -> tuple[Image.Image, list[int]]:
+    def _shrink_to_fit(self, page: Image.Image) -> Image.Image:
         """The published arithmetic, except that the thinnest strip keeps one pixel."""
-        (most_height, most_width), (width, height) = self.final_size, page.size
+        max_height, max_width = self.final_size
+        width, height = page.size
         aspect = width / height
-        if height > most_height:
-            width, height = max(int(most_height * aspect), 1), most_height
-        if width > most_width:
-            width, height = most_width, max(int(most_width / aspect), 1)
-        page = page.resize((width, height), Image.Resampling.BILINEAR)
-        margins = (0, 0, -width % (PATCH * MERGED_PATCHES), -height % PATCH)
-        return ImageOps.expand(page, margins, "white"), [height, width]
-
-    def _check_padded(self, page: Image.Image, content_hw: Sequence[int]) -> list[int]:
-        height, width = content = _height_and_width("content_hw", content_hw)
-        if page.height % PATCH or page.width % (PATCH * MERGED_PATCHES) or height > page.height or width > page.width:
-            raise ValueError(
-                f"With content_hw={content}, the page must hold that content, and its height and width must be "
-                f"multiples of {PATCH} and {PATCH * MERGED_PATCHES}. They are {page.height} and {page.width}."
-            )
-        return content
+        if height > max_height:
+            height = max_height
+            width = max(int(max_height * aspect), 1)
+        if width > max_width:
+            width = max_width
+            height = max(int(max_width / aspect), 1)
+        return page.resize((width, height), Image.Resampling.BILINEAR)
 
     def _cut(self, page: Image.Image) -> Tensor:
         pixels = torch.from_numpy(np.array(page)).float().div_(255)
-        pixels.sub_(pixels.new_tensor(self.image_mean)).div_(pixels.new_tensor(self.image_std))
+        pixels -= pixels.new_tensor(self.image_mean)
+        pixels /= pixels.new_tensor(self.image_std)
         return rearrange(pixels, "(r y) (q x) c -> (r q) (c y x)", y=PATCH, x=PATCH)
 
 
 def _as_8_bits(rgb: np.ndarray) -> Image.Image:
-    return Image.fromarray(rgb if rgb.dtype == np.uint8 else (rgb * 255.0).round().astype(np.uint8))
+    if rgb.dtype != np.uint8:
+        rgb = (rgb * 255.0).round().astype(np.uint8)
+    return Image.fromarray(rgb)
 
 
-def _height_and_width(name: str, value: Any) -> list[int]:
+def _pad_with_white(page: Image.Image) -> Image.Image:
+    right = -page.width % WIDTH_STEP
+    bottom = -page.height % PATCH
+    return ImageOps.expand(page, (0, 0, right, bottom), "white")
+
+
+def _check_padded(page: Image.Image, content: list[int]) -> None:
+    height, width = content
+    has_whole_tokens = page.height % PATCH == 0 and page.width % WIDTH_STEP == 0
+    if not has_whole_tokens or height > page.height or width > page.width:
+        raise ValueError(
+            f"With content_hw={content}, the page must hold that content, and its height and width must be "
+            f"multiples of {PATCH} and {WIDTH_STEP}. They are {page.height} and {page.width}."
+        )
+
+
+def _height_and_width(name: str, value: Sequence[int]) -> list[int]:
     if np.shape(value) != (2,):
         raise ValueError(f"{name} is (height, width), not {value!r}.")
     return [positive_integer(name, side) for side in np.asarray(value).tolist()]

@@ -1,14 +1,17 @@
 """Pages and task prompts -> Parse's inputs."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from nemotron_h_vl.hf.remote_code import SavesCode
-from nemotron_h_vl.media.images import each_image
+from nemotron_h_vl.media.images import Images, each_image
 from nemotron_h_vl.media.limits import FILE_LIMITS
 from nemotron_h_vl.parse.image_processing_nemotron_parse import AUTO_MAP, NemotronParseImageProcessor, PageSettings
-from nemotron_h_vl.prompts.options import flatten_options, load_with_settings
+from nemotron_h_vl.prompts.loading import load_with_settings
+from nemotron_h_vl.prompts.options import flatten_options
 
 DEFAULT_PROMPT = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 PAGE_TOKEN = "<pad>"  # vLLM's placeholder for the page, ahead of the prompt
@@ -52,35 +55,48 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
         tokenizer.chat_template = self.chat_template
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:  # type: ignore[override]
         """Takes `final_size` and the limits. A checkpoint that this class did not save gets this project's template."""
         return load_with_settings(
             super().from_pretrained, pretrained_model_name_or_path, kwargs, PageSettings, AUTO_MAP, CHAT_TEMPLATE
         )
 
     def __call__(
-        self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+        self,
+        images: Images = None,
+        text: str | Sequence[Any] | None = None,
+        videos: Any = None,
+        audio: Any = None,
+        **kwargs: Any,
     ) -> BatchFeature:
         """Returns `pixel_values`, `image_sizes` and `content_sizes`; and with `text`, `input_ids` and `attention_mask`.
 
         `text` is one prompt for all pages, or one each. The options are the limits, `content_hw` and the tokenizer's.
         """
-        if next(each_image([videos, audio]), None) is not None:
+        if list(each_image([videos, audio])):  # an empty list for each prompt counts as none
             raise ValueError("Parse takes pages and text, but no video or audio.")
         options = flatten_options(kwargs, PAGE_OPTIONS)
-        pages, return_tensors = list(each_image(images)), options.pop("return_tensors", None)
-        for_pages = {name: value for name in PAGE_OPTIONS if (value := options.pop(name, None)) is not None}
+        return_tensors = options.pop("return_tensors", None)
+        page_options = {name: value for name, value in options.items() if name in PAGE_OPTIONS and value is not None}
+        text_options = {name: value for name, value in options.items() if name not in PAGE_OPTIONS}
+        pages = list(each_image(images))
+
         output: dict[str, Any] = {}
         if text is not None:
-            prompts = [text] * max(len(pages), 1) if isinstance(text, str) else list(text)
-            if pages and len(prompts) != len(pages):
-                raise ValueError(f"There are {len(prompts)} prompt(s) and {len(pages)} page(s). Each takes one.")
             defaults = {
                 "add_special_tokens": False,
                 "padding": return_tensors is not None,
                 "return_token_type_ids": False,
             }
-            output |= self.tokenizer([prompt.removeprefix(PAGE_TOKEN) for prompt in prompts], **defaults | options)
+            output |= self.tokenizer(_prompts_for(text, len(pages)), **(defaults | text_options))
         if pages or text is None:
-            output |= self.image_processor(pages, **for_pages)
+            output |= self.image_processor(pages, **page_options)  # type: ignore[arg-type]
         return BatchFeature(output, tensor_type=return_tensors)
+
+
+def _prompts_for(text: str | Sequence[str], page_count: int) -> list[str]:
+    """A prompt for each page, without the page's placeholder."""
+    prompts = [text] * max(page_count, 1) if isinstance(text, str) else list(text)
+    if page_count and len(prompts) != page_count:
+        raise ValueError(f"There are {len(prompts)} prompt(s) and {page_count} page(s). Each takes one.")
+    return [prompt.removeprefix(PAGE_TOKEN) for prompt in prompts]

@@ -1,77 +1,137 @@
 """Chat messages, in transformers' form or OpenAI's -> what the template reads, and the media that they hold."""
 
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-MEDIA_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
-SOURCE_KEYS = {*MEDIA_KINDS, "url", "path", "base64"}
+from nemotron_h_vl.media.images import Images
+from nemotron_h_vl.media.videos import Videos
+
+# For each kind of media, the types that its part may have. Each is also a key that may hold the source.
+PART_TYPES = {"image": ("image", "image_url"), "video": ("video", "video_url")}
+OTHER_SOURCE_KEYS = ("url", "path", "base64")
+
+Message: TypeAlias = dict[str, Any]  # a role, content, and any other field that a template reads
+Part: TypeAlias = dict[str, Any]  # an item of a message's content: a type, and text or the source of an image or video
+
+
+class OpenAIMessage(Protocol):
+    """A reply as OpenAI's client returns it."""
+
+    def model_dump(self) -> Message: ...
+
+
+class PipelineChat(Protocol):
+    """How transformers' pipelines wrap a conversation."""
+
+    messages: list[Message]
+
+
+GivenMessage: TypeAlias = Mapping[str, Any] | OpenAIMessage
+GivenChat: TypeAlias = Sequence[GivenMessage] | PipelineChat
 
 
 class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    images: list[Any]
-    videos: list[Any]
+    messages: list[Message]
+    images: list[Images]
+    videos: list[Videos]
 
 
-def is_batch(conversation: Any) -> bool:
+def is_batch(conversation: object) -> bool:
     if not isinstance(conversation, list | tuple) or not conversation:
         raise ValueError("A conversation is a list of one or more messages, each with a role and content.")
     return isinstance(conversation[0], list | tuple) or hasattr(conversation[0], "messages")
 
 
-def read_chat(conversation: Any, call_options: Collection[str]) -> Chat:
+def read_chat(conversation: GivenChat, call_options: Collection[str]) -> Chat:
     """Copies the messages. Media are listed in the order of the template, which puts the system message first."""
-    chat = Chat([copy_message(message) for message in getattr(conversation, "messages", conversation)], [], [])
-    for message in sorted(chat.messages, key=lambda message: message["role"] != "system"):
-        content, role = message.get("content"), message["role"]
-        if role == "tool" and not (isinstance(content, list | tuple) and any(map(_holds_media, content))):
+    given = conversation.messages if hasattr(conversation, "messages") else conversation
+    chat = Chat(messages=[copy_message(message) for message in given], images=[], videos=[])
+    system_first = sorted(chat.messages, key=lambda message: message["role"] != "system")
+    for message in system_first:
+        role = message["role"]
+        content = message.get("content")
+        if role == "tool" and not _holds_media(content):
             continue  # any other result is data
-        if not isinstance(content, str | list | tuple | None):
-            raise TypeError(f"The content of a message is a string or a list of parts, not {type(content).__name__}.")
         if isinstance(content, list | tuple):
             message["content"] = [_read_part(part, role, chat, call_options) for part in content]
+        elif not isinstance(content, str | None):
+            raise TypeError(f"The content of a message is a string or a list of parts, not {type(content).__name__}.")
     return chat
 
 
-def copy_message(message: Any) -> dict[str, Any]:
-    message = message.model_dump() if hasattr(message, "model_dump") else message  # from OpenAI's client
-    if not isinstance(message, Mapping) or "role" not in message:
-        raise ValueError(f"A message is a dict with a role and content, not {message!r:.100}.")
-    return {**message, "role": "system" if message["role"] == "developer" else message["role"]}
+def copy_message(message: GivenMessage) -> Message:
+    fields = message.model_dump() if hasattr(message, "model_dump") else message
+    if not isinstance(fields, Mapping) or "role" not in fields:
+        raise ValueError(f"A message is a dict with a role and content, not {fields!r:.100}.")
+    copy = dict(fields)
+    if copy["role"] == "developer":  # OpenAI's newer name
+        copy["role"] = "system"
+    return copy
 
 
-def _media_kind(part: Any) -> str | None:
-    return MEDIA_KINDS.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
 
 
-def _holds_media(part: Any) -> bool:
-    return _media_kind(part) is not None and (part["type"] in part or "base64" in part)
+def content_parts(message: Mapping[str, Any]) -> list[Part]:
+    """The content as a list of parts, which are not checked. A string is one part."""
+    content = message.get("content") or []
+    return [text_part(content)] if isinstance(content, str) else list(content)
 
 
-def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) -> dict[str, Any]:
+def source_keys(part: Mapping[str, Any], kind: str) -> list[str]:
+    """The keys under which the part holds an image or a video. A dataset fills in None for the others."""
+    return [key for key in (*PART_TYPES[kind], *OTHER_SOURCE_KEYS) if part.get(key) is not None]
+
+
+def _media_kind(part: object) -> str | None:
+    for kind, types in PART_TYPES.items():
+        if isinstance(part, Mapping) and part.get("type") in types:
+            return kind
+    return None
+
+
+def _holds_media(content: object) -> bool:
+    """Stricter than `source_keys`, because a tool's search result may well have the type "video" and a "url"."""
+    if not isinstance(content, list | tuple):
+        return False
+    return any(part["type"] in part or "base64" in part for part in content if _media_kind(part))
+
+
+def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) -> Part:
     """A text part as it is; a media part without its source, which goes to `chat`."""
     if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return dict(part)
-    if (kind := _media_kind(part)) is None:
+    kind = _media_kind(part)
+    if kind is None:
+        types = ", ".join(PART_TYPES["image"] + PART_TYPES["video"])
         raise ValueError(
-            f"A part of a message is {{'type': 'text', 'text': ...}} or has one of the types "
-            f"{', '.join(MEDIA_KINDS)}; not {part!r:.100}."
+            f"A part of a message is {{'type': 'text', 'text': ...}} or has one of the types {types}; "
+            f"not {part!r:.100}."
         )
     if role not in ("system", "user"):
         raise ValueError(f"The model takes no {kind} in a message of the role {role!r}. Put it in a user message.")
-    given = {key: value for key, value in part.items() if value is not None}  # a dataset fills in None
-    if misplaced := sorted(given.keys() & call_options):
+    given = sorted(key for key, value in part.items() if value is not None)
+    misplaced = [key for key in given if key in call_options]
+    if misplaced:
         raise ValueError(f"{', '.join(misplaced)} is an option of the call, not of one {kind} in a message.")
-    sources = [given[key] for key in (kind, f"{kind}_url", "url", "path") if key in given]
-    if "base64" in given:
-        sources.append(given["base64"] if given["base64"].startswith("data:") else f"data:;base64,{given['base64']}")
-    if len(sources) > 1:
-        raise ValueError(f"A part holds one {kind}, but this one has {len(sources)}: {', '.join(sorted(given))}.")
-    for source in sources:
-        if isinstance(source, Mapping) and source.get("detail") == "low":
-            warnings.warn("detail='low' has no effect. Pass max_num_tiles=1 for fewer tokens.", stacklevel=2)
-        if isinstance(source, Mapping):  # OpenAI's {"url": ...}, or a dataset's {"bytes": ..., "path": ...}
-            source = source.get("url") or source.get("bytes") or source.get("path")
-        (chat.images if kind == "image" else chat.videos).append(source)
+    keys = source_keys(part, kind)
+    if len(keys) > 1:
+        raise ValueError(f"A part holds one {kind}, but this one has {len(keys)}: {', '.join(given)}.")
+    if keys:
+        sources = chat.images if kind == "image" else chat.videos
+        sources.append(_read_source(part, keys[0]))
     return {"type": kind}
+
+
+def _read_source(part: Part, key: str) -> Any:
+    source = part[key]
+    if key == "base64" and not source.startswith("data:"):
+        return f"data:;base64,{source}"
+    if not isinstance(source, Mapping):
+        return source
+    # OpenAI's {"url": ..., "detail": ...}, or a dataset's {"bytes": ..., "path": ...}.
+    if source.get("detail") == "low":
+        warnings.warn("detail='low' has no effect. Pass max_num_tiles=1 for fewer tokens.", stacklevel=2)
+    return source.get("url") or source.get("bytes") or source.get("path")
