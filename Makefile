@@ -40,7 +40,7 @@ kernels: .venv/.package
 lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src checkout.py
+	$(BIN)/mypy src checkout.py video_io.py scripts/write_repo_files.py scripts/draw_readme_picture.py
 
 bench: .venv/.test-tools
 	$(BIN)/python -m benchmarks cpu --write

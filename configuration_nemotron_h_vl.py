@@ -1,7 +1,5 @@
 """An entry point for `auto_map`. The code is in src/nemotron_h_vl/nano/configuration_nemotron_h_vl.py."""
 
-from .checkout import find_class
+from .checkout import class_finder
 
-
-def __getattr__(name: str) -> object:
-    return find_class(__name__, name)
+__getattr__ = class_finder(__name__, "NemotronH_Nano_VL_V2_Config")

@@ -1,16 +1,11 @@
 """For NVIDIA's video example, which imports `video_io` with the model's folder on `sys.path`."""
 
 import runpy
-import sys
 from pathlib import Path
 
-_MEDIA = Path(__file__).parent / "src" / "nemotron_h_vl" / "media"
+_ROOT = Path(__file__).parent
+_checkout = runpy.run_path(str(_ROOT / "checkout.py"))  # by path, since another `checkout` may be importable
+_video_io = _checkout["import_flat_copy"](_ROOT, "video_io")
 
-sys.path.insert(0, str(_MEDIA))
-try:
-    _module = runpy.run_path(str(_MEDIA / "video_io.py"))
-finally:
-    sys.path.remove(str(_MEDIA))
-
-load_frames_from_directory = _module["load_frames_from_directory"]
-frames_to_data_urls_with_metadata = _module["frames_to_data_urls_with_metadata"]
+load_frames_from_directory = _video_io.load_frames_from_directory
+frames_to_data_urls_with_metadata = _video_io.frames_to_data_urls_with_metadata

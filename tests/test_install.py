@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+import tarfile
+import zipfile
 
 import pytest
 from support import ROOT, run_python
@@ -29,14 +31,26 @@ def clone(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_command_answers(clone, tmp_path, source):
-    site, requirement = tmp_path / "site", f"git+{clone.as_uri()}"
-    if source == "wheel":
-        run_python(*PIP, "wheel", *OFFLINE, clone, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
-    run_python(*PIP, "install", *OFFLINE, "--target", site, requirement, cwd=tmp_path)
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
+
+@pytest.mark.slow
+def test_the_sdist_holds_the_project_and_its_wheel_the_package_whose_command_answers(clone, tmp_path):
+    project = {name for name in files_in(clone) if not name.startswith(".")}
+    package_files = {f"nemotron_h_vl/{name}" for name in files_in(clone / "src" / "nemotron_h_vl")}
+    run_python("-c", f"from setuptools import build_meta; build_meta.build_sdist({str(tmp_path)!r})", cwd=clone)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert project - {name.partition("/")[2] for name in archive.getnames()} == set()
+
+    run_python(*PIP, "wheel", *OFFLINE, "--no-cache-dir", sdist, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == package_files
+
+    site = tmp_path / "site"
+    run_python(*PIP, "install", *OFFLINE, "--target", site, wheel, cwd=tmp_path)
     package = site / "nemotron_h_vl"
     question = ("What is in the picture?", package / "demo" / "scene.png")
     done = run_python(
@@ -44,7 +58,14 @@ def test_the_installed_command_answers(clone, tmp_path, source):
     )
     assert done.stdout == "A red circle and a blue square.\n"
     assert f"Loading {package}" in done.stderr
-    assert (package / "nano" / "chat_template.jinja").exists()
+
+
+@pytest.mark.slow
+def test_installing_from_git_gives_the_package_and_the_command(clone, tmp_path):
+    site = tmp_path / "site"
+    run_python(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, f"git+{clone.as_uri()}", cwd=tmp_path)
+    assert files_in(site / "nemotron_h_vl") == files_in(clone / "src" / "nemotron_h_vl")
+    assert (site / "bin" / "nemotron-h-vl").exists()
 
 
 def test_importing_the_package_does_not_import_torch(tmp_path):

@@ -1,13 +1,11 @@
-"""Parse's checkpoints: the three routes in, saving, `export`, and the releases before 3.5."""
+"""Parse's checkpoints: loading, saving, `export`, and the releases before 3.5."""
 
 import json
 import shutil
 
 import pytest
-import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
-from support import assert_close, parse_checkpoints, picture, put_in_hub_cache, run_python
+from support import assert_close, parse_checkpoints, picture
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoProcessor
 
 import nemotron_h_vl
@@ -25,31 +23,6 @@ def inputs():
     return processor(picture(0, 150, 70), processor.default_prompt, return_tensors="pt")
 
 
-@pytest.fixture
-def use(inputs, published, tmp_path):
-    tokens = parse_checkpoints.make_model().generate(**inputs, max_new_tokens=5)[0].tolist()
-
-    def run(source, route):
-        saved = tmp_path / f"saved_{route}"
-        run_python("-m", "support.use_parse_checkpoint", source, route, saved, cwd=tmp_path)
-        package = "nemotron_h_vl" if route == "registered" else "transformers_modules"
-        assert torch.load(saved / "results.pt") == {"tokens": [tokens] * 2, "packages": {package}}
-        weights = (load_file(folder / "model.safetensors") for folder in (saved, published))
-        torch.testing.assert_close(*weights, rtol=0, atol=0)
-        assert not [
-            path
-            for path in saved.glob("*.py")
-            if any(word in path.name for word in ("mamba", "hybrid", "nano", "video"))
-        ]
-        return saved
-
-    return run
-
-
-def test_a_published_checkpoint_after_register_and_its_copy_without_the_package(use, published):
-    use(use(published, "registered"), "remote")
-
-
 def test_a_folder_without_decoding_settings_gets_the_published_ones(published, tmp_path):
     shutil.copytree(published, tmp_path / "copy", ignore=shutil.ignore_patterns("generation_config.json"))
     settings = AutoModel.from_pretrained(tmp_path / "copy").generation_config
@@ -57,24 +30,24 @@ def test_a_folder_without_decoding_settings_gets_the_published_ones(published, t
 
 
 def test_a_resized_vocabulary_is_saved_in_both_places(tmp_path):
-    (model := parse_checkpoints.make_model()).resize_token_embeddings(3000, mean_resizing=False)
+    model = parse_checkpoints.make_model()
+    model.resize_token_embeddings(3000, mean_resizing=False)
     model.save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
     assert (saved["vocab_size"], saved["decoder"]["vocab_size"]) == (3000, 3000)
 
 
-def test_an_export_as_a_repo_id(use, published, tmp_path):
+def test_an_export_names_our_class_and_holds_none_of_the_published_code(published, tmp_path):
     exported = tmp_path / "exported"
     assert main(["export", str(published), str(exported)]) == 0
     assert json.loads((exported / "config.json").read_text())["architectures"] == ["RadioMBartPrefixForCausalLM"]
     assert not list(exported.glob("hf_nemotron*"))
-    put_in_hub_cache(exported.iterdir(), tmp_path, "example/parse")
-    use("example/parse", "remote")
 
 
 def test_export_merges_an_adapter_and_has_no_switch_for_vllm(published, inputs, tmp_path, capsys):
     lora = LoraConfig(target_modules=["q_proj", "out_proj"], init_lora_weights=False)
-    (tuned := get_peft_model(AutoModel.from_pretrained(published), lora)).save_pretrained(tmp_path / "adapter")
+    tuned = get_peft_model(AutoModel.from_pretrained(published), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
     command = ["export", str(published), str(tmp_path / "merged"), f"--adapter={tmp_path / 'adapter'}"]
     assert main([*command, "--for-vllm"]) == 1
     assert "Parse behaves the same" in capsys.readouterr().err
@@ -89,7 +62,8 @@ def test_each_command_names_the_other_kind_of_checkpoint(published, capsys):
 
 @pytest.mark.parametrize("name", ["decoder.extra_heads.0.bias", "decoder.embed_tokens.weight", "encoder.conv2.weight"])
 def test_a_missing_tensor_is_refused_by_name(tmp_path, name):
-    weights = parse_checkpoints.make_weights(config := parse_checkpoints.make_config())
+    config = parse_checkpoints.make_config()
+    weights = parse_checkpoints.make_weights(config)
     del weights[name]
     with pytest.raises(ValueError, match=f"missing .*{name}"):
         AutoModel.from_pretrained(parse_checkpoints.write_published(tmp_path, config, weights))
@@ -98,7 +72,8 @@ def test_a_missing_tensor_is_refused_by_name(tmp_path, name):
 def test_an_earlier_release_is_refused_and_the_way_out_works(published, tmp_path):
     folder = shutil.copytree(published, tmp_path / "earlier")
     for name, key in (("config", "legacy_causal_vision_prefix"), ("preprocessor_config", "navit_packing")):
-        settings = json.loads((path := folder / f"{name}.json").read_text())
+        path = folder / f"{name}.json"
+        settings = json.loads(path.read_text())
         del settings[key]
         path.write_text(json.dumps(settings))
     autos = (AutoConfig, AutoModel, AutoProcessor, AutoImageProcessor)

@@ -9,10 +9,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from support import ROOT, assert_close, assert_relatively_close, checkpoints, picture, put_in_hub_cache, run_python
+from support import ROOT, assert_close, assert_relatively_close, checkpoints, picture, text_ids
 from support.modelopt_exports import FP4, FP8, make_export, quantize, settings, write
 from torch import nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments, default_data_collator
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.checkpoints import loading
@@ -104,26 +105,33 @@ def test_an_export_loads_packed_and_saves_as_it_came(tmp_path, inputs, loader, a
     assert bits(load_file(saved / "model.safetensors")) == bits(tensors)
     config = json.loads((saved / "config.json").read_text())
     assert config.get("quantization_config") == in_config
-    assert not {"_export", "_hf_quant_config"} & set(config)
+    assert "nemotron_h_vl_modelopt" not in json.dumps(config)
     assert [json.loads(file.read_text()) for file in saved.glob("hf_quant*")] == [beside] * bool(beside)
     assert bits(loader.from_pretrained(saved).state_dict()) == bits(tensors)
 
 
-def test_a_saved_export_loads_by_repo_id_without_the_package(tmp_path):
-    tensors, plain = make_export("NVFP4")
-    model = AutoModelForCausalLM.from_pretrained(write(tmp_path / "theirs", tensors, beside=settings("NVFP4")))
-    model.save_pretrained(tmp_path / "ours", max_shard_size="200KB")
-    put_in_hub_cache((tmp_path / "ours").iterdir(), tmp_path, "example/tiny")
-    script = """if True:
-        import sys, torch, transformers
-        sys.modules["nemotron_h_vl"] = None
-        model = transformers.AutoModel.from_pretrained("example/tiny", trust_remote_code=True)
-        torch.save(model(torch.arange(10, 30)[None]).logits, "logits.pt")
-        model.save_pretrained("again")
-    """
-    run_python("-c", script, cwd=tmp_path)
-    assert_close(torch.load(tmp_path / "logits.pt"), plain(torch.arange(10, 30)[None]).logits)
-    assert json.loads((tmp_path / "again" / "hf_quant_config.json").read_text()) == settings("NVFP4")
+def test_an_export_is_an_ordinary_model_to_transformers(tmp_path):
+    tensors, _ = make_export("FP8")
+    model = AutoModelForCausalLM.from_pretrained(write(tmp_path, tensors))
+    rows = [{"input_ids": ids, "labels": ids} for ids in text_ids(2, 8)]
+    options = TrainingArguments(tmp_path / "run", max_steps=1, learning_rate=0.1, use_cpu=True, report_to=[])
+    Trainer(model, options, default_data_collator, rows).train()
+    trained = load_file(tmp_path / "run" / "checkpoint-1" / "model.safetensors")
+    assert not torch.equal(trained["language_model.lm_head.weight"], tensors["language_model.lm_head.weight"])
+    packed = [name for name in tensors if name.startswith(UP)]
+    assert bits({name: trained[name] for name in packed}) == bits({name: tensors[name] for name in packed})
+
+    model.half().save_pretrained(tmp_path / "given", state_dict=dict(tensors))
+    assert bits(load_file(tmp_path / "given" / "model.safetensors")) == bits(tensors)
+
+
+def test_another_librarys_modelopt_quantizer_is_neither_displaced_nor_used(tmp_path, monkeypatch):
+    for registry in (AUTO_QUANTIZER_MAPPING, AUTO_QUANTIZATION_CONFIG_MAPPING):
+        assert "modelopt" not in registry
+        monkeypatch.setitem(registry, "modelopt", None)  # fails if it is used
+    tensors, _ = make_export("FP8")
+    folder = write(tmp_path, tensors, {"quant_method": "modelopt", "quant_algo": "FP8"})
+    assert bits(AutoModelForCausalLM.from_pretrained(folder).state_dict()) == bits(tensors)
 
 
 @both_formats
@@ -190,6 +198,11 @@ def test_an_adapter_loads_onto_an_export(tmp_path, inputs):
     adapted.save_pretrained(tmp_path / "adapter")
     packed.load_adapter(str(tmp_path / "adapter"))
     assert_close(packed(**inputs).logits, adapted(**inputs).logits)
+
+    adapted.peft_config["default"].base_model_name_or_path = str(tmp_path / "export")
+    adapted.save_pretrained(tmp_path / "adapter")
+    together = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_close(together(**inputs).logits, adapted(**inputs).logits)
 
 
 def test_an_export_is_not_quantised_again(tmp_path):

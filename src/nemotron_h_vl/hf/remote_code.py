@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, ProcessorMixin
-from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.dynamic_module_utils import get_relative_imports
 
 from nemotron_h_vl.hf.flat_modules import PACKAGE, flatten
 from nemotron_h_vl.hf.user_modules import add_files, flatten_user_module
@@ -134,10 +134,21 @@ def _files_of(module: str) -> dict[str, bytes]:
         package = Path(sys.modules[PACKAGE].__path__[0])
         return flatten(package, [module.removeprefix(f"{PACKAGE}.")])
 
-    source = str(sys.modules[module].__file__)
     files: dict[str, bytes] = {}
-    for path in (source, *get_relative_import_files(source)):
-        add_files(files, flatten_user_module(Path(path)))
+    seen = set()
+    pending = [Path(str(sys.modules[module].__file__))]
+    while pending:
+        path = pending.pop()
+        if path in seen:
+            continue
+        seen.add(path)
+        siblings = get_relative_imports(path)
+        if "checkout" in siblings and Path(__file__).with_name(path.name).exists():
+            # An entry point of a checkout. The module that it stands for is in the flat copy, as this file is.
+            pending.append(Path(__file__).with_name(path.name))
+        else:
+            add_files(files, flatten_user_module(path))
+            pending += [path.with_name(f"{name}.py") for name in siblings]
     return files
 
 
