@@ -113,14 +113,34 @@ def test_info_without_a_gpu(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-def test_info_on_a_gpu_names_the_kernels_or_how_to_get_them(monkeypatch, capsys):
+def test_info_on_a_gpu_names_the_kernels(capsys):
     assert main(["info"]) == 0
-    assert "Mamba convolution       causal-conv1d\n" in capsys.readouterr().out
+    assert "Mamba scan, step, norm  mamba-ssm\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("missing", "scan", "convolution"),
+    [
+        ([], "mamba-ssm\n", "causal-conv1d\n"),
+        (["causal-conv1d"], "mamba-ssm\n", "Triton; torch with gradients, because causal-conv1d cannot"),
+        (["mamba-ssm"], "torch, because mamba-ssm cannot", "causal-conv1d\n"),
+        (["mamba-ssm", "causal-conv1d"], "torch, because mamba-ssm cannot", "torch, because causal-conv1d cannot"),
+    ],
+)
+def test_info_says_which_kernels_a_gpu_lacks_and_how_to_get_them(monkeypatch, capsys, missing, scan, convolution):
+    monkeypatch.setattr("nemotron_h_vl.cli.info.free_memory", lambda: ("GPU memory", 8e10))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
+    reasons = dict.fromkeys(missing, "ImportError: gone")
     for module in ("cli.info", "ops.mamba_cuda"):
-        monkeypatch.setattr(f"nemotron_h_vl.{module}.missing_packages", lambda: {"causal-conv1d": "ImportError: gone"})
+        monkeypatch.setattr(f"nemotron_h_vl.{module}.missing_packages", lambda: reasons)
     assert main(["info"]) == 0
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("torch, because causal-conv1d cannot", "ImportError: gone", "pip install"))
+    assert f"Mamba scan, step, norm  {scan}" in shown
+    assert f"Mamba convolution       {convolution}" in shown
+    for package in ("mamba-ssm", "causal-conv1d"):
+        assert (f"{package} cannot be imported (ImportError: gone)" in shown) == (package in missing)
+        assert (f"--no-build-isolation '{package}" in shown) == (package in missing)
 
 
 @pytest.fixture

@@ -1,66 +1,87 @@
 """Hold the CUDA back end to the torch one. test_gpu.py calls this; without a GPU it runs as a script.
 
-python backend_checks.py {interpret,compile}
+python -m support.backend_checks {interpret,compile}
 """
 
+import contextlib
 import json
 import sys
 
+import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import checkpoints, scattered_mask, text_ids
+from support import checkpoints, conv_stand_in, scattered_mask, text_ids, triton_without_gpu
 
 from nemotron_h_vl import LORA_TARGETS, NemotronH_Nano_VL_V2_Config, NemotronHCache
 from nemotron_h_vl.hybrid.mamba import MambaMixer
 from nemotron_h_vl.layers.cache import LayerCache
 from nemotron_h_vl.layers.padding import Span
-from nemotron_h_vl.ops import mamba_cuda
+from nemotron_h_vl.ops import mamba_backends, mamba_cuda, scan_configs
 
-# The convolution kernel takes a view of the projection only if the widths are multiples of 8.
+# causal-conv1d takes a view of the projection only if the widths are multiples of 8.
 ALIGNED = {"hybrid_override_pattern": "M*", "mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2}
 UNALIGNED = {"hybrid_override_pattern": "M", "mamba_num_heads": 2, "mamba_head_dim": 6, "ssm_state_size": 5}
 UNALIGNED |= {"n_groups": 1, "chunk_size": 12, "time_step_limit": (0.03, 0.15)}
 
 
-def exercise(model, backend, length):
+def relative_difference(got, want):
+    """The worst over two lists of tensors, each relative to its largest wanted value. NaN if any value is."""
+    differences = []
+    for one, other in zip(got, want, strict=True):
+        differences.append((one - other).float().abs().max() / other.abs().max())
+    return torch.stack(differences).max().item()
+
+
+def exercise(model, backend, length, with_gradients):
     """Logits from a padded batch in pieces and steps, and gradients through two pieces."""
     model.config.mamba_backend = backend
-    ids, mask = text_ids(2, length + 6).to(model.device), scattered_mask(2, length + 6, seed=1).to(model.device)
-    mask[0], mask[1, -2:] = 1, 1
+    ids = text_ids(2, length + 6).to(model.device)
+    mask = scattered_mask(2, length + 6, seed=1).to(model.device)
+    mask[0] = 1
+    mask[1, -2:] = 1
 
     def run(sizes):
-        cache, pieces = NemotronHCache(model.config), ids[:, : sum(sizes)].split(sizes, dim=1)
-        logits = [model(x, mask[:, : cache.get_seq_length() + x.shape[1]], cache=cache).logits for x in pieces]
+        cache = NemotronHCache(model.config)
+        logits = []
+        for piece in ids[:, : sum(sizes)].split(sizes, dim=1):
+            end = cache.get_seq_length() + piece.shape[1]
+            logits.append(model(piece, mask[:, :end], cache=cache).logits)
         return torch.cat(logits, dim=1)
 
     with torch.no_grad():
-        results = {"logits": run([length, 3, 1, 1, 1])}
-    parameters = dict(model.language_model.backbone.layers[0].named_parameters())
-    gradients = torch.autograd.grad(run([length, 3])[..., 50].sum(), list(parameters.values()))
-    return results | dict(zip(parameters, gradients, strict=True))
+        results = [run([length, 3, 1, 1, 1])]
+    if with_gradients:
+        parameters = list(model.language_model.backbone.layers[0].parameters())
+        results += torch.autograd.grad(run([length, 3])[..., 50].sum(), parameters)
+    return results
 
 
-def worst_difference(model, length):
-    """Between the back ends, relative to the largest value of each result."""
-    got, want = (exercise(model, backend, length) for backend in ("cuda", "torch"))
-    differences = [(got[name] - want[name]).float().abs().max() / want[name].abs().max() for name in want]
-    return torch.stack(differences).max().item()
+def worst_difference(model, length, with_gradients=True):
+    """Between the back ends."""
+    got = exercise(model, "cuda", length, with_gradients)
+    want = exercise(model, "torch", length, with_gradients)
+    return relative_difference(got, want)
 
 
 def packing_errors(model, sizes):
     """Packed rows against their samples alone in torch: the worst relative difference, and the most that leaks."""
-    ids, weights = text_ids(1, sum(sizes)).to(model.device), torch.linspace(-1, 1, sum(sizes), device=model.device)
+    ids = text_ids(1, sum(sizes)).to(model.device)
     embeds = model.get_input_embeddings()(ids).detach().requires_grad_()
-    wanted = [embeds, *model.language_model.backbone.layers.parameters()]
     positions = torch.cat([torch.arange(size) for size in sizes])[None].to(model.device)
     packed = model(inputs_embeds=embeds, position_ids=positions).logits
     model.config.mamba_backend = "torch"
     alone = torch.cat([model(inputs_embeds=part).logits for part in embeds.split(sizes, dim=1)], dim=1)
-    got, want = ([x, *torch.autograd.grad(x[0, :, 50] @ weights, wanted, retain_graph=True)] for x in (packed, alone))
-    difference = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(got, want, strict=True))
+
+    def with_gradients(logits):
+        loss = logits[0, :, 50] @ torch.linspace(-1, 1, sum(sizes), device=model.device)
+        inputs = [embeds, *model.language_model.backbone.layers.parameters()]
+        return [logits, *torch.autograd.grad(loss, inputs, retain_graph=True)]
+
+    difference = relative_difference(with_gradients(packed), with_gradients(alone))
     (gradient,) = torch.autograd.grad(packed.split(sizes, dim=1)[-2].sum(), embeds)
     *earlier, own, later = gradient.split(sizes, dim=1)
-    return difference, (torch.cat([*earlier, later], dim=1).abs().max() / own.abs().max()).item()
+    leak = torch.cat([*earlier, later], dim=1).abs().max() / own.abs().max()
+    return difference, leak.item()
 
 
 def adapters_without_gradient(model):
@@ -83,38 +104,81 @@ def interpret_training():
     return {"packing": packing, "adapters without gradient": adapters_without_gradient(on_kernels(UNALIGNED))}
 
 
+@contextlib.contextmanager
+def causal_conv1d_as(module):
+    """With None, the package cannot be imported."""
+
+    def forget():
+        mamba_cuda.missing_packages.cache_clear()
+        mamba_backends.select_ops.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "causal_conv1d", module)
+        forget()
+        try:
+            assert "mamba-ssm" not in mamba_cuda.missing_packages(), mamba_cuda.describe_missing()
+            yield
+        finally:
+            forget()
+
+
 def interpret():
-    cases = {"aligned": (ALIGNED, torch.float32), "unaligned": (UNALIGNED, torch.float32)}
-    cases["bfloat16"] = (UNALIGNED | {"mamba_head_dim": 80, "ssm_state_size": 128}, torch.bfloat16)
-    return interpret_training() | {
-        name: worst_difference(checkpoints.make_model(**sizes).to(dtype), 19) for name, (sizes, dtype) in cases.items()
-    }
+    def difference(sizes, dtype, with_gradients=True):
+        return worst_difference(checkpoints.make_model(**sizes).to(dtype), 19, with_gradients)
+
+    triton_without_gpu.interpret()
+    with causal_conv1d_as(conv_stand_in):
+        triton_without_gpu.keep_one_backward_config(max)  # the largest blocks make the fewest programs to interpret
+        results = interpret_training()
+        results["aligned"] = difference(ALIGNED, torch.float32)
+        results["unaligned"] = difference(UNALIGNED, torch.float32)
+        results["bfloat16"] = difference(UNALIGNED | {"mamba_head_dim": 80, "ssm_state_size": 128}, torch.bfloat16)
+    with causal_conv1d_as(None):
+        results["own convolution"] = difference(UNALIGNED, torch.float32, with_gradients=False)
+    return results
 
 
-def run_full_size_layer():
-    """Prefill, a step and backward passes, packed and not, of the 12B model's layer, on tensors without memory."""
-    config, meta = NemotronH_Nano_VL_V2_Config(mamba_backend="cuda").llm_config, torch.device("meta")
+def run_full_size_layer(dtype, with_gradients):
+    """The 12B model's layer, on tensors without memory: prefill and a step, or backward passes, packed and not."""
+    config = NemotronH_Nano_VL_V2_Config(mamba_backend="cuda").llm_config
+    meta = torch.device("meta")
     with meta:
-        mixer, hidden, cache = MambaMixer(config).bfloat16(), torch.empty(1, 3400, 5120).bfloat16(), LayerCache()
-    mixer(hidden, Span([0], [3400], 3400, meta), None).sum().backward()
-    packed = Span([0], [3400], 3400, meta)
-    packed.samples = torch.empty(1, 3400, dtype=torch.int32, device=meta)
-    mixer(hidden, packed, None).sum().backward()
+        mixer = MambaMixer(config).to(dtype)
+        hidden = torch.empty(1, 3400, 5120, dtype=dtype)
+    if with_gradients:
+        mixer(hidden, Span([0], [3400], 3400, meta), None).sum().backward()
+        packed = Span([0], [3400], 3400, meta)
+        packed.samples = torch.empty(1, 3400, dtype=torch.int32, device=meta)
+        mixer(hidden, packed, None).sum().backward()
+        return
+    cache = LayerCache()
     with torch.no_grad():
         mixer(hidden, Span([0], [3400], 3400, meta), cache)
         mixer(hidden[:, :1], Span([3400], [1], 1, meta), cache)
 
 
-if __name__ == "__main__":
-    from support import conv_stand_in, triton_without_gpu
+def compile_full_size_layer(capability, dtype, with_gradients=False):
+    """The most shared memory that each kernel takes."""
+    launches = triton_without_gpu.compile_for(capability)
+    scan_configs.configure_scan.cache_clear()
+    run_full_size_layer(dtype, with_gradients)
+    shared_bytes = {}
+    for name, kernel in launches:
+        assert kernel.asm["cubin"]
+        shared_bytes[name] = max(kernel.metadata.shared, shared_bytes.get(name, 0))
+    return shared_bytes
 
-    sys.modules["causal_conv1d"] = conv_stand_in
-    launches = triton_without_gpu.interpret() if sys.argv[1] == "interpret" else triton_without_gpu.compile_for_sm_90()
-    assert not mamba_cuda.missing_packages(), mamba_cuda.describe_missing()
-    if sys.argv[1] == "interpret":
-        triton_without_gpu.keep_one_config(max)  # the largest blocks make the fewest programs to interpret
-        print(json.dumps(interpret()))
-    else:
-        triton_without_gpu.keep_one_config(min)  # the smallest compile soonest
-        run_full_size_layer()
-        print(json.dumps({name: [len(kernel.asm["cubin"]), kernel.metadata.shared] for name, kernel in launches}))
+
+def compile_all():
+    results = {"benchmarked": triton_without_gpu.skip_benchmarks()}
+    with causal_conv1d_as(None):
+        results["inference, sm_90"] = compile_full_size_layer(90, torch.bfloat16)
+        results["inference, sm_89"] = compile_full_size_layer(89, torch.float32)  # the most memory on the least
+    with causal_conv1d_as(conv_stand_in):
+        triton_without_gpu.keep_one_backward_config(min)  # the smallest compile soonest
+        results["training, sm_90"] = compile_full_size_layer(90, torch.bfloat16, with_gradients=True)
+    return results
+
+
+if __name__ == "__main__":
+    print(json.dumps(interpret() if sys.argv[1] == "interpret" else compile_all()))

@@ -56,9 +56,11 @@ def _device() -> str:
 def _kernel(package: str) -> str:
     if not torch.cuda.is_available():
         return f"torch, because {package} needs a CUDA device and there is none"
-    if package in missing_packages():
-        return f"torch, because {package} cannot be imported"
-    return package
+    if package not in missing_packages():
+        return package
+    if package == "causal-conv1d" and "mamba-ssm" not in missing_packages():
+        return "Triton; torch with gradients, because causal-conv1d cannot be imported"
+    return f"torch, because {package} cannot be imported"
 
 
 def _attention() -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemotron_h_vl.ops.mamba_cuda import convolve as convolve_on_cuda
 from nemotron_h_vl.ops.mamba_cuda import convolve_step as convolve_step_on_cuda
-from nemotron_h_vl.ops.mamba_cuda import describe_missing, missing_packages
+from nemotron_h_vl.ops.mamba_cuda import describe_missing, missing_packages, triton_convolve, triton_convolve_step
 from nemotron_h_vl.ops.mamba_cuda import gated_norm as gated_norm_on_cuda
 from nemotron_h_vl.ops.mamba_cuda import scan as scan_on_cuda
 from nemotron_h_vl.ops.mamba_cuda import step as step_on_cuda
@@ -66,14 +66,14 @@ def select_ops(backend: str, device_type: str) -> MambaOps:
         return _installed_kernels()
     if device_type != "cuda":
         return MambaOps()
-    if missing_packages():
+    if "mamba-ssm" in missing_packages():
         warnings.warn(f"The Mamba layers fall back on slower torch code: {describe_missing()}", stacklevel=1)
     return _installed_kernels()
 
 
 def _require_kernels(device_type: str) -> None:
-    if missing_packages():
-        raise ImportError(f"mamba_backend='cuda' needs its kernels: {describe_missing()}")
+    if "mamba-ssm" in missing_packages():
+        raise ImportError(f"mamba_backend='cuda' needs mamba-ssm: {describe_missing()}")
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device_type not in ("cuda", "meta") and not is_interpreted:
         raise ValueError(
@@ -83,10 +83,10 @@ def _require_kernels(device_type: str) -> None:
 
 
 def _installed_kernels() -> MambaOps:
-    """The kernels of each package that is installed, and plain torch for the rest."""
+    """The convolution is causal-conv1d's where that is installed, and otherwise ours, beside mamba-ssm."""
     ops = MambaOps()
     if "mamba-ssm" not in missing_packages():
-        ops = replace(ops, scan=scan_on_cuda, step=step_on_cuda, gated_norm=gated_norm_on_cuda)
+        ops = MambaOps(triton_convolve, triton_convolve_step, scan_on_cuda, step_on_cuda, gated_norm_on_cuda)
     if "causal-conv1d" not in missing_packages():
         ops = replace(ops, convolve=convolve_on_cuda, convolve_step=convolve_step_on_cuda)
     return ops

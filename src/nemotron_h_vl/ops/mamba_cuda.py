@@ -1,10 +1,14 @@
-"""The operations of `mamba_torch` on the kernels of mamba-ssm and causal-conv1d, imported on first use."""
+"""The operations of `mamba_torch` on a GPU: mamba-ssm, and causal-conv1d or our Triton convolution.
+
+The kernels are imported on first use.
+"""
 
 import functools
 import importlib
 import importlib.util
 import math
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
@@ -13,6 +17,7 @@ from torch import Tensor
 
 from nemotron_h_vl.ops.mamba_torch import convolve as convolve_in_torch
 from nemotron_h_vl.ops.mamba_torch import time_steps
+from nemotron_h_vl.ops.scan_configs import configure_scan
 
 # Neither package installs with a plain `pip install`: both import torch while building, and mamba-ssm would compile
 # and pull in a great deal that Mamba-2, which is written in Triton, does not need.
@@ -40,6 +45,15 @@ def _load_mamba_ssm() -> None:
     _kernels.scan = importlib.import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
     _kernels.step = importlib.import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update
     _kernels.norm = importlib.import_module("mamba_ssm.ops.triton.layernorm_gated").rmsnorm_fn
+    _load_triton_convolution()
+
+
+def _load_triton_convolution() -> None:
+    """Only beside mamba-ssm. Triton alone comes with torch, even where it lacks the C compiler that it needs."""
+    from nemotron_h_vl.ops.convolution_triton import convolve, convolve_step
+
+    _kernels.triton_convolve = convolve
+    _kernels.triton_convolve_step = convolve_step
 
 
 def _load_causal_conv1d() -> None:
@@ -65,9 +79,12 @@ def missing_packages() -> dict[str, str]:
 def describe_missing() -> str:
     """What is missing, why, and the commands that install it."""
     missing = missing_packages()
-    reasons = [f"{package} cannot be imported ({reason})." for package, reason in missing.items()]
-    commands = [BUILD_TOOLS_COMMAND, *(INSTALL_COMMANDS[package] for package in missing)]
-    return "\n  ".join([f"{' '.join(reasons)} Install with:", *commands])
+    sentences = [f"{package} cannot be imported ({reason})." for package, reason in missing.items()]
+    if "causal-conv1d" in missing:
+        sentences.append("Inference does not need causal-conv1d, which may take long to build.")
+    commands = [BUILD_TOOLS_COMMAND]
+    commands += [command for package, command in INSTALL_COMMANDS.items() if package in missing]
+    return "\n  ".join([f"{' '.join(sentences)} Install with:", *commands])
 
 
 def _check_offsets(x: Tensor) -> None:
@@ -108,6 +125,33 @@ def convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tenso
     return y
 
 
+def triton_convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, samples: Tensor | None = None
+) -> Tensor:
+    """Stands in for causal-conv1d. Our kernel has no backward pass, so gradients take the torch form."""
+    has_trainable_input = any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias, history))
+    if torch.is_grad_enabled() and has_trainable_input:
+        if not torch.compiler.is_compiling():
+            _warn_of_slow_gradients()
+        return convolve_in_torch(x, weight, bias, history, samples)
+    y: Tensor = _kernels.triton_convolve(x, weight, bias, history, samples)
+    return y
+
+
+@functools.cache
+def _warn_of_slow_gradients() -> None:
+    warnings.warn(
+        "With gradients (outside torch.no_grad()), the Mamba convolution falls back on slower torch code: "
+        f"{describe_missing()}",
+        stacklevel=1,
+    )
+
+
+def triton_convolve_step(x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
+    y: Tensor = _kernels.triton_convolve_step(x, weight, bias, history)
+    return y
+
+
 def scan(
     x: Tensor,
     dt: Tensor,
@@ -120,6 +164,8 @@ def scan(
     samples: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     _check_offsets(x)
+    if not torch.compiler.is_compiling():
+        configure_scan()
     # The chunk size changes only rounding, and the kernels need a power of two that suits their matrix products.
     next_power_of_two = 1 << (chunk_size - 1).bit_length()
     chunk_size = max(16, next_power_of_two)
