@@ -16,7 +16,6 @@ from benchmarks.common.inputs import photograph, video_inputs
 from benchmarks.common.measure import median_seconds
 from benchmarks.common.models import SMALL_VISION_ENCODER, add_model_arguments, nano_from_arguments
 from nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.layers.placeholders import TILES_PER_CALL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
 def embed_in_advance(model: NemotronH_Nano_VL_V2, frames: Tensor) -> None:
     """From now on the model looks these frames' embeddings up, a group at a time."""
-    embeddings = [model.extract_feature(group) for group in frames.split(TILES_PER_CALL)]
+    embeddings = [model.extract_feature(group) for group in frames.split(model.tiles_per_call)]
     in_turn = cycle(embeddings)
     model.extract_feature = lambda _: next(in_turn)
 

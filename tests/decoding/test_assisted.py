@@ -63,7 +63,7 @@ def prompt(processor, kind):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("drafter", ["lookup", "hybrid", "llama"])
 @pytest.mark.parametrize("kind", ["text", "one token", "padded", "image", "pruned video"])
-def test_drafts_give_the_tokens_logits_and_cache_of_greedy(model, processor, kind, drafter, device):
+def test_speculative_decoding_give_the_tokens_logits_and_cache_of_greedy(model, processor, kind, drafter, device):
     inputs = transformers.BatchFeature(dict(prompt(processor, kind))).to(device)
     options = WITH_LOGITS | drafting(drafter, device) | {"min_new_tokens": NEW}
     want = model.to(device).generate(**inputs, **plain(options))
@@ -96,16 +96,16 @@ def test_an_assistant_of_this_class_sees_the_images_and_keeps_its_cache_right(mo
             output.logits.neg_()
 
     assistant.register_forward_hook(spoil, with_kwargs=True)
-    towers, rounds = count_calls(assistant.vision_model), count_calls(model.language_model.lm_head)
+    encodings, rounds = count_calls(assistant.vision_model), count_calls(model.language_model.lm_head)
     model.generate(**inputs, assistant_model=assistant, min_new_tokens=31, max_new_tokens=31)
     # Five drafts and one token of the target's, unless a draft is spoiled. The rounds end at these tokens.
     assert len(rounds) - 1 == len([2, 3, 9, 11, 17, 23, 24, 30])
-    assert len(towers) == 1
+    assert len(encodings) == 1
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "hybrid"])
 @pytest.mark.parametrize("at", range(12, 20))
-def test_drafts_stop_where_greedy_stops(model, processor, drafter, at):
+def test_speculative_decoding_stop_where_greedy_stops(model, processor, drafter, at):
     ids, options = text_ids(1, 30), drafting(drafter)
     free = model.generate(ids, max_new_tokens=NEW, **plain(options))[0, 30:]
     strings = {"stop_strings": processor.decode(free[at - 4 : at]), "tokenizer": processor.tokenizer}
@@ -118,7 +118,7 @@ def test_drafts_stop_where_greedy_stops(model, processor, drafter, at):
 
 @pytest.mark.parametrize("drafter", ["lookup", "hybrid"])
 @pytest.mark.parametrize("cached", [10, 29])
-def test_drafts_continue_a_cache_and_leave_it_an_ordinary_one(model, drafter, cached):
+def test_speculative_decoding_continue_a_cache_and_leave_it_an_ordinary_one(model, drafter, cached):
     ids, cache, options = text_ids(1, 30), NemotronHCache(model.config), drafting(drafter) | {"max_new_tokens": NEW}
     with torch.no_grad():
         model(ids[:, :cached], cache=cache)
@@ -137,6 +137,6 @@ def test_drafts_continue_a_cache_and_leave_it_an_ordinary_one(model, drafter, ca
         ({"input_ids": None, "inputs_embeds": torch.ones(1, 5, 64)}, "input_ids of the whole sequence"),
     ],
 )
-def test_what_drafts_cannot_do_is_refused(model, options, message):
+def test_what_speculative_decoding_cannot_do_is_refused(model, options, message):
     with pytest.raises(ValueError, match=message):
         model.generate(**{"input_ids": text_ids(1, 5)} | options, max_new_tokens=4, prompt_lookup_num_tokens=3)

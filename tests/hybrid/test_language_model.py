@@ -11,6 +11,7 @@ from support import assert_close, assert_relatively_close, checkpoints, scattere
 
 from nemotron_h_vl import NemotronHCache
 from nemotron_h_vl.hybrid import modeling_nemotron_h
+from nemotron_h_vl.layers import stack
 
 
 def peer_of(model):
@@ -72,19 +73,19 @@ def flash_contract(module, query, key, value, mask, dropout, scaling):
 @torch.no_grad()
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "flash_attention_2"])
 @pytest.mark.parametrize("seed", range(8))
-def test_masked_positions_do_not_exist_however_the_input_is_cut(model, monkeypatch, attention, seed):
+def test_masked_positions_are_ignored_however_the_input_is_cut(model, monkeypatch, attention, seed):
     ids, mask = text_ids(4, 45, seed), scattered_mask(4, 45, seed)
-    alone = [model(row[live.bool()][None]).logits[0] for row, live in zip(ids, mask, strict=True)]
+    alone = [model(row[unmasked.bool()][None]).logits[0] for row, unmasked in zip(ids, mask, strict=True)]
 
-    monkeypatch.setattr(modeling_nemotron_h, "TOKENS_PER_SLICE", [8192, 28][seed % 2])
+    monkeypatch.setattr(stack, "TOKENS_PER_SLICE", [8192, 28][seed % 2])
     monkeypatch.setattr("nemotron_h_vl.layers.cache.MIN_SPARE_POSITIONS", 2)
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
     monkeypatch.setitem(functions._local_mapping, "flash_attention_2", flash_contract)
     model.config._attn_implementation = attention
     cuts = [seed + 1, 1, 1, 20, 1, 2, 19 - seed]
     for logits in (model(ids, mask, use_cache=False).logits, run_in_pieces(model, ids, cuts, mask)):
-        for row, live, want in zip(logits, mask, alone, strict=True):
-            assert_close(row[live.bool()], want)
+        for row, unmasked, want in zip(logits, mask, alone, strict=True):
+            assert_close(row[unmasked.bool()], want)
             assert_close(row[-1], want[-1])
 
 
@@ -98,7 +99,7 @@ def test_what_stands_in_a_masked_position_does_not_matter(model):
 
 def test_loss_and_gradients_of_a_padded_batch_equal_those_of_its_rows(model):
     ids, mask = text_ids(3, 30), scattered_mask(3, 30, seed=4)
-    rows = [row[live.bool()][None] for row, live in zip(ids, mask, strict=True)]
+    rows = [row[unmasked.bool()][None] for row, unmasked in zip(ids, mask, strict=True)]
     want = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows) / (mask.sum() - len(rows))
     got, parameters = model(ids, mask, labels=ids).loss, list(model.language_model.parameters())
     assert_close(got, want)
@@ -117,7 +118,7 @@ def test_gradients_flow_through_the_cache(model):
 def test_a_long_input_runs_in_slices(model, monkeypatch):
     ids, widths = text_ids(2, 25), []
     want = model(ids, output_hidden_states=True).hidden_states
-    monkeypatch.setattr(modeling_nemotron_h, "TOKENS_PER_SLICE", 20)
+    monkeypatch.setattr(stack, "TOKENS_PER_SLICE", 20)
     model.language_model.backbone.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     assert_close(torch.stack(model(ids, output_hidden_states=True).hidden_states), torch.stack(want))
     assert widths == [10, 10, 5]

@@ -74,7 +74,7 @@ def test_text_config_is_the_language_config_and_its_pattern_can_be_assigned():
     ("size", "width", "depth", "mlp_width"),
     [("small", 384, 12, 1536), ("base", 768, 12, 3072), ("large", 1024, 24, 4096), ("so400m", 1152, 27, 4304)],
 )
-def test_the_tower_follows_its_vit_name(size, width, depth, mlp_width):
+def test_the_vision_encoder_follows_its_vit_name(size, width, depth, mlp_width):
     vision = {"args": {"model": f"vit_{size}_patch16_224"}}
     shapes = shapes_of(NemotronH_Nano_VL_V2_Config(llm_config=checkpoints.LANGUAGE, vision_config=vision))
     assert [shape for name, shape in shapes.items() if name.endswith("fc1.weight")] == [(mlp_width, width)] * depth
@@ -93,7 +93,7 @@ def test_the_tower_follows_its_vit_name(size, width, depth, mlp_width):
         ({"llm_config": {"n_groups": 5}}, "128, is not a multiple of n_groups, 5"),
         ({"llm_config": {"sliding_window": 64}}, "sliding_window"),
         ({"mamba_backend": "triton"}, "'auto', 'cuda', 'torch'"),
-        ({"vit_hidden_size": 64}, "64, but the tower .* 1280"),
+        ({"vit_hidden_size": 64}, "64, but vision_config has 1280"),
         ({"force_image_size": 500}, "500 pixels"),
     ],
 )

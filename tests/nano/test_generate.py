@@ -68,7 +68,7 @@ def test_beams_of_a_mixed_batch_equal_uncached_beams_of_each_row(model, processo
     assert_close(got.sequences_scores, torch.cat([each.sequences_scores for each in want]))
 
 
-def test_several_samples_each_see_their_own_images_and_the_tower_runs_once(model, processor):
+def test_several_samples_each_see_their_own_images_and_the_vision_encoder_runs_once(model, processor):
     torch.manual_seed(0)
     inputs, tiles = batch_of(processor, "left"), []
     hook = model.vision_model.register_forward_pre_hook(lambda _, args: tiles.append(len(args[0])))

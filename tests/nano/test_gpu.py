@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 FULL_WIDTH_MAMBA = {"hybrid_override_pattern": "M", "mamba_num_heads": 128, "mamba_head_dim": 80}
 FULL_WIDTH_MAMBA |= {"n_groups": 8, "ssm_state_size": 128, "chunk_size": 128}
-# The published head sizes, in both towers.
+# The published head sizes, in the vision encoder and the language model.
 ATTENTION = {"head_dim": 128, "num_attention_heads": 10, "num_key_value_heads": 2, "hybrid_override_pattern": "*-*"}
 TOWER = checkpoints.TINY_TOWER | {"hidden_size": 160}
 

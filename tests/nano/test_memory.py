@@ -4,18 +4,17 @@ import pytest
 import torch
 from support import PeakMemory, assert_close, checkpoints, clip, scattered_mask, text_ids
 
-from nemotron_h_vl import NemotronHCache
-from nemotron_h_vl.hybrid import modeling_nemotron_h
-from nemotron_h_vl.layers import placeholders
+from nemotron_h_vl import NemotronH_Nano_VL_V2, NemotronHCache
+from nemotron_h_vl.layers import stack
 
 
 @pytest.fixture
 def model(monkeypatch):
     """With small slices, and keys and values that are as small a part of a token's activations as in the 12B model."""
-    monkeypatch.setattr(modeling_nemotron_h, "TOKENS_PER_SLICE", 256)
-    monkeypatch.setattr(placeholders, "TILES_PER_CALL", 16)
-    tower = checkpoints.TINY_TOWER | {"intermediate_size": 1024}
-    return checkpoints.make_model(tower, hybrid_override_pattern="M*-", head_dim=8, num_attention_heads=10)
+    monkeypatch.setattr(stack, "TOKENS_PER_SLICE", 256)
+    monkeypatch.setattr(NemotronH_Nano_VL_V2, "tiles_per_call", 16)
+    encoder = checkpoints.TINY_TOWER | {"intermediate_size": 1024}
+    return checkpoints.make_model(encoder, hybrid_override_pattern="M*-", head_dim=8, num_attention_heads=10)
 
 
 def working_memory(model, input_ids, **inputs):
@@ -48,10 +47,10 @@ def test_ten_times_the_frames_need_at_most_a_fifth_more(model, processor, rate):
 
 @torch.no_grad()
 @pytest.mark.parametrize("rate", [0.0, 0.6])
-def test_groups_of_frames_give_the_result_of_all_at_once(model, processor, monkeypatch, rate):
+def test_groups_of_frames_give_the_result_of_all_at_once(model, processor, rate):
     inputs = processor(text="<video>, <video>", videos=[clip(0, 64, 64, 7), clip(1, 64, 64, 5)], return_tensors="pt")
     want = model(**inputs, video_pruning_rate=rate).logits
-    monkeypatch.setattr(placeholders, "TILES_PER_CALL", 3)
+    model.tiles_per_call = 3
     assert_close(model(**inputs, video_pruning_rate=rate).logits, want)
 
 

@@ -71,14 +71,14 @@ def test_each_row_of_any_mix_equals_its_solo_uncached_run(model, processor, seed
     rng, fast = random.Random(seed), copy.deepcopy(model).to(device)
     rows, rate = rng.randint(1, 3), rng.choice((0, 0.3, 0.5, 0.75, 0.99))
     ids = mask = torch.zeros(rows, 0, dtype=torch.long)
-    live, images, videos = ([[] for _ in range(rows)] for _ in range(3))
+    unmasked, images, videos = ([[] for _ in range(rows)] for _ in range(3))
     cache = NemotronHCache(model.config)
     for _ in range(rng.randint(2, 3)):
         turn_images, prompts, turn_videos = zip(*(random_turn(rng) for _ in range(rows)), strict=True)
         side = rng.choice(("left", "right"))
         new = processor(turn_images, prompts, turn_videos, padding_side=side, return_tensors="pt")
         for row in range(rows):
-            live[row] += new.input_ids[row][new.attention_mask[row].bool()].tolist()
+            unmasked[row] += new.input_ids[row][new.attention_mask[row].bool()].tolist()
             images[row] += turn_images[row]
             videos[row] += turn_videos[row]
         ids, mask = torch.cat([ids, new.pop("input_ids")], 1), torch.cat([mask, new.pop("attention_mask")], 1)
@@ -105,8 +105,8 @@ def test_each_row_of_any_mix_equals_its_solo_uncached_run(model, processor, seed
         # Whether or not the caller masks the padding after an answer.
         mask = torch.cat([mask, (answers != PAD) | (rng.random() < 0.5)], 1)
         for row, count in enumerate(counts):
-            live[row] += answers[row, :count].tolist()
-            want = solo_logits(model, processor, live[row][:-1], images[row], videos[row], rate)[-count:]
+            unmasked[row] += answers[row, :count].tolist()
+            want = solo_logits(model, processor, unmasked[row][:-1], images[row], videos[row], rate)[-count:]
             assert_close(torch.stack(output.logits)[:count, row], want)
 
 
@@ -216,16 +216,16 @@ def test_a_copied_cache_serves_several_questions_and_only_new_positions_are_comp
     turn = model.generate(**inputs, **WITH_LOGITS)
     questions = [second_turn(processor, inputs, turn.sequences, text) | WITH_LOGITS for text in ("One?", "Another?")]
     wanted = [torch.stack(model.generate(**question).logits) for question in questions]
-    tower, stack = (
+    encoder, stack = (
         count_calls(model.vision_model),
         count_calls(model.language_model.backbone.layers[0], lambda x: x.shape[1]),
     )
     for question, want in zip(questions, wanted, strict=True):
         assert_close(torch.stack(model.generate(**question, cache=copy.deepcopy(turn[CACHE_NAME])).logits), want)
-    assert (tower, stack) == ([], [5, 1, 1, 1, 9, 1, 1, 1])
+    assert (encoder, stack) == ([], [5, 1, 1, 1, 9, 1, 1, 1])
 
 
-def test_a_cache_that_ends_anywhere_runs_the_tower_only_for_what_it_lacks(model, processor):
+def test_a_cache_that_ends_anywhere_runs_the_vision_encoder_only_for_what_it_lacks(model, processor):
     inputs = processor(
         [picture(0, 128, 64)], "<image><video><video>?", [clip(1, 9, 9, 2), clip(2, 9, 9, 3)], return_tensors="pt"
     )
@@ -235,11 +235,13 @@ def test_a_cache_that_ends_anywhere_runs_the_tower_only_for_what_it_lacks(model,
     )
     want = model.generate(**inputs, **WITH_LOGITS).logits
     hook.remove()
-    tower, totals = count_calls(model.vision_model), []
+    encoder, totals = count_calls(model.vision_model), []
     for end in range(1, inputs.input_ids.shape[1], 3):
         with torch.no_grad():
-            cache = model(**{name: fed[name][:, :end] for name in ("inputs_embeds", "attention_mask")})[CACHE_NAME]
-        tower.clear()
+            cache = model(inputs_embeds=fed["inputs_embeds"][:, :end], attention_mask=fed["_layout"].unmasked[:, :end])[
+                CACHE_NAME
+            ]
+        encoder.clear()
         assert_close(model.generate(**inputs, **WITH_LOGITS, cache=cache).logits[-1], want[-1])
-        totals.append(sum(tower))
+        totals.append(sum(encoder))
     assert list(dict.fromkeys(totals)) == [8, 7, 6, 5, 3, 0]

@@ -7,16 +7,14 @@ import transformers
 from safetensors.torch import save_file
 from support import assert_close, checkpoints, picture
 
-from nemotron_h_vl.nano import modeling_nemotron_h_vl
-
 
 @torch.no_grad()
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("size", [(64, 64), (48, 96)])
-def test_tower_equals_transformers_radio(tmp_path, attention, size):
-    tower = checkpoints.make_model(checkpoints.TINY_TOWER | {"align_corners": False}).vision_model
-    tower.set_attn_implementation(attention)
-    save_file(tower.state_dict() | {"radio_model.summary_idxs": torch.arange(3)}, tmp_path / "model.safetensors")
+def test_vision_encoder_equals_transformers_radio(tmp_path, attention, size):
+    encoder = checkpoints.make_model(checkpoints.TINY_TOWER | {"align_corners": False}).vision_model
+    encoder.set_attn_implementation(attention)
+    save_file(encoder.state_dict() | {"radio_model.summary_idxs": torch.arange(3)}, tmp_path / "model.safetensors")
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_ratio": 1.5}
     config = transformers.RadioConfig(
         **sizes, max_img_size=160, num_cls_tokens=4, num_registers=4, summary_idxs=[0, 1, 2]
@@ -24,7 +22,7 @@ def test_tower_equals_transformers_radio(tmp_path, attention, size):
     peer = transformers.RadioModel.from_pretrained(tmp_path, config=config)
     peer.make_preprocessor_external()
     pixels = torch.randn(2, 3, *size)
-    got, want = tower(pixels), peer(pixels)
+    got, want = encoder(pixels), peer(pixels)
     assert_close(got.features, want.features)
     assert_close(got.summary, want.summary)
 
@@ -52,10 +50,10 @@ def test_pixel_shuffle_joins_squares_of_patches(model, version, corners):
 
 
 @torch.no_grad()
-def test_tiles_go_through_the_tower_in_groups(model, monkeypatch):
+def test_tiles_go_through_the_vision_encoder_in_groups(model):
     pixels, sizes = torch.randn(5, 3, 64, 64), []
     want = model.extract_feature(pixels)
-    monkeypatch.setattr(modeling_nemotron_h_vl, "TILES_PER_CALL", 2)
+    model.tiles_per_call = 2
     model.vision_model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     assert_close(model.extract_feature(pixels), want)
     assert sizes == [2, 2, 1]

@@ -18,6 +18,7 @@ from nemotron_h_vl.parse.repetition import LoopBreaker
 
 PAGES = [picture(0, 150, 70), picture(1, 300, 500), picture(2, 20, 9)]
 PROMPTS = [DEFAULT_PROMPT, "</s><s><predict_bbox>", DEFAULT_PROMPT + "abc"]
+STATIC = {"cache_implementation": "static"}
 EVERYTHING = dict.fromkeys(("output_scores", "output_logits", "output_hidden_states", "return_dict_in_generate"), True)
 
 
@@ -36,12 +37,12 @@ def prepare():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}, STATIC], ids=str)
 def test_a_batch_of_different_pages_and_prompts_equals_each_alone(model, prepare, device, side, options):
     model, options = model.to(device), options | EVERYTHING | parse_checkpoints.PLAIN
-    towers = count_calls(model.encoder.model_encoder)
+    encodings = count_calls(model.encoder.model_encoder)
     together = model.generate(**prepare(PAGES, PROMPTS, padding_side=side).to(device), **options)
-    assert len(towers) == len(PAGES)
+    assert len(encodings) == len(PAGES)
     for row, pair in enumerate(zip(PAGES, PROMPTS, strict=True)):
         alone = model.generate(**prepare(*pair).to(device), **options)
         assert together.sequences[row, -10:].tolist() == alone.sequences[0, -10:].tolist()
@@ -50,20 +51,20 @@ def test_a_batch_of_different_pages_and_prompts_equals_each_alone(model, prepare
 
 @pytest.mark.parametrize("seed", range(3))
 @torch.no_grad()
-def test_text_in_pieces_after_a_cache_with_any_mask_equals_the_live_text_at_once(model, prepare, seed):
+def test_text_in_pieces_after_a_cache_with_any_mask_equals_the_unmasked_text_at_once(model, prepare, seed):
     ids = torch.randint(4, 2000, (3, 12), generator=torch.Generator().manual_seed(seed))
     mask, pages, cache, pieces = scattered_mask(3, 12, seed), prepare(PAGES, None), None, []
     for start, end in ((0, 4), (4, 5), (5, 12)):
         output = model(ids[:, start:end], mask[:, :end], **({} if start else pages), past_key_values=cache)
         cache = output[CACHE_NAME]
         pieces.append(output.logits)
-    for page, row, live, logits in zip(PAGES, ids, mask.bool(), torch.cat(pieces, dim=1), strict=True):
-        assert_close(logits[live], model(row[live][None], **prepare(page, None)).logits[0])
+    for page, row, unmasked, logits in zip(PAGES, ids, mask.bool(), torch.cat(pieces, dim=1), strict=True):
+        assert_close(logits[unmasked], model(row[unmasked][None], **prepare(page, None)).logits[0])
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 2}, {"no_repeat_ngram_size": 1}], ids=str)
-def test_drafts_change_nothing_but_the_number_of_steps(model, prepare, device, options):
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 2}, {"no_repeat_ngram_size": 1}, STATIC], ids=str)
+def test_speculative_decoding_change_nothing_but_the_number_of_steps(model, prepare, device, options):
     model, inputs = model.to(device), prepare().to(device)
     options = options | {"max_new_tokens": 40, "repetition_penalty": 1.3}
     torch.manual_seed(0)
@@ -96,7 +97,7 @@ def test_an_accepted_draft_is_not_returned_past_the_end(model, prepare):
     ("pages", "options", "need"),
     [(2, {}, "one page"), (1, {"num_beams": 2}, "one beam"), (1, {"use_cache": False}, "the cache")],
 )
-def test_drafts_are_the_default_where_they_can_be_and_an_error_where_asked_in_vain(
+def test_speculative_decoding_are_the_default_where_they_can_be_and_an_error_where_asked_in_vain(
     model, prepare, pages, options, need
 ):
     assert model.generate(**prepare(), return_dict_in_generate=True).draft_stats.drafted == 8
@@ -171,7 +172,7 @@ def test_wrong_inputs_are_named(model, prepare, change, message):
 @pytest.mark.parametrize(
     "option",
     [
-        {"cache_implementation": "static"},
+        {"cache_implementation": "offloaded"},
         {"prompt_lookup_num_tokens": 3},
         {"prefill_chunk_size": 2},
         {"guidance_scale": 2},

@@ -15,7 +15,7 @@ from support import checkpoints, conv_stand_in, scattered_mask, text_ids, triton
 from nemotron_h_vl import LORA_TARGETS, NemotronH_Nano_VL_V2_Config, NemotronHCache
 from nemotron_h_vl.hybrid.mamba import MambaMixer
 from nemotron_h_vl.layers.cache import LayerCache
-from nemotron_h_vl.layers.padding import Span
+from nemotron_h_vl.layers.span import Span
 from nemotron_h_vl.ops import mamba_backends, mamba_cuda, scan_configs
 
 # causal-conv1d takes a view of the projection only if the widths are multiples of 8.

@@ -18,9 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoProcessor
 
 import nemotron_h_vl
-from nemotron_h_vl.hybrid import modeling_nemotron_h
-from nemotron_h_vl.layers import placeholders
-from nemotron_h_vl.nano import modeling_nemotron_h_vl
+from nemotron_h_vl.layers import stack
 
 # For each step, the rows of each process. Row 0 is only text, 1 has images, 2 a video, and 3 both.
 STEPS = [([1, 3], [0]), ([0], [2]), ([0], [0])]
@@ -69,8 +67,8 @@ def train(model, collate, rank):
 def work(rank, checkpoint):
     nemotron_h_vl.register()
     # So small that, left alone, the processes would call the layers different numbers of times.
-    placeholders.TILES_PER_CALL = modeling_nemotron_h_vl.TILES_PER_CALL = 2
-    modeling_nemotron_h.TOKENS_PER_SLICE = 128
+    nemotron_h_vl.NemotronH_Nano_VL_V2.tiles_per_call = 2
+    stack.TOKENS_PER_SLICE = 128
     collate = nemotron_h_vl.ChatCollator(AutoProcessor.from_pretrained(checkpoint), video_pruning_rate=0.5)
     alone = {with_adapters: train(make_model(with_adapters), collate, None) for with_adapters in (False, True)}
     store, patience = Path("store").resolve().as_uri(), datetime.timedelta(seconds=120)

@@ -11,9 +11,11 @@ def is_sharded(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False) or is_deepspeed_zero3_enabled()
 
 
-def in_lockstep(*modules: nn.Module) -> bool:
+def is_distributed(*modules: nn.Module) -> bool:
     """Sharded, or trained by several processes, each of which waits for the others' gradients."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
-    is_trained = torch.is_grad_enabled() and any(p.requires_grad for module in modules for p in module.parameters())
-    return is_trained or any(map(is_sharded, modules))
+    if any(is_sharded(module) for module in modules):
+        return True
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters)

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from nemotron_h_vl.hf.configs import check_fixed, check_multiple
+
 MAMBA_BACKENDS = ("auto", "cuda", "torch")
 # Options of the published configuration class that have one supported value.
 FIXED_OPTIONS = {"mamba_hidden_act": "silu", "sliding_window": None, "tie_word_embeddings": False}
@@ -84,14 +86,9 @@ class NemotronHConfig(PreTrainedConfig):
                 f"num_hidden_layers is {self.num_hidden_layers}, but hybrid_override_pattern has "
                 f"{len(self.hybrid_override_pattern)} layers. Change both, or leave num_hidden_layers out."
             )
-        for heads, groups in (("num_attention_heads", "num_key_value_heads"), ("mamba_num_heads", "n_groups")):
-            if getattr(self, heads) % getattr(self, groups):
-                raise ValueError(
-                    f"{heads}, {getattr(self, heads)}, is not a multiple of {groups}, {getattr(self, groups)}."
-                )
-        for name, supported in FIXED_OPTIONS.items():
-            if getattr(self, name) != supported:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; only {supported!r} is supported.")
+        check_multiple(self, "num_attention_heads", "num_key_value_heads")
+        check_multiple(self, "mamba_num_heads", "n_groups")
+        check_fixed(self, FIXED_OPTIONS)
 
     def to_dict(self) -> dict[str, Any]:
         """Leave out the back end: it is a choice for one machine, and would slow or stop a checkpoint's next user."""

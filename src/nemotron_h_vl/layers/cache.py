@@ -1,17 +1,18 @@
-"""A preallocated cache for a decoder without position encoding, which stores only each row's live positions."""
+"""What a decoder without position encoding remembers between calls: tensors, and the length of each row."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from nemotron_h_vl.layers.padding import Span
+from nemotron_h_vl.layers.span import Span
 
 MIN_SPARE_POSITIONS = 512
-Redo = Callable[[int], None]  # takes a recurrent layer through the first so many positions of a call again
+# These are (batch, heads, capacity, size), and a call appends to them. It overwrites any other tensor of a layer.
+GROWING = ("keys", "values")
 
 
 class LayerCache:
@@ -22,7 +23,6 @@ class LayerCache:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.redos: list[Redo] | None = None  # a list asks a recurrent layer to add its own
 
     def store(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
@@ -32,9 +32,9 @@ class LayerCache:
                 self.tensors[name].copy_(tensor)
 
     def append(self, name: str, new: Tensor, span: Span) -> Tensor:
-        """Write keys or values (batch, heads, width, size) after each row's live ones, and return the buffer.
+        """Write keys or values (batch, heads, width, size) after each row's cached ones, and return the buffer.
 
-        Padding is written too. It lies past the row's live length, so the next call overwrites it.
+        Padding is written too. It lies past the row's length, so the next call overwrites it.
         """
         buffer = self.tensors.get(name, new[:, :, :0])
         if buffer.shape[2] < span.end:
@@ -42,26 +42,25 @@ class LayerCache:
             buffer = F.pad(buffer, (0, 0, 0, capacity - buffer.shape[2]))
         elif torch.is_grad_enabled():
             buffer = buffer.clone()
+
         if span.row_starts is None:
             buffer[:, :, span.end - span.width : span.end] = new
         else:
-            positions = span.row_starts.to(new.device)
-            if span.width > 1:
-                positions = positions + torch.arange(span.width, device=new.device)
+            positions = span.positions(new.device)
             buffer.scatter_(2, positions[:, None, :, None].expand_as(new), new)
         self.tensors[name] = buffer
         return buffer
 
-    def select_rows(self, rows: Tensor, in_place: bool) -> None:
+    def recurrent_tensors(self) -> list[Tensor]:
+        return [tensor for name, tensor in self.tensors.items() if name not in GROWING]
+
+    def select_rows(self, rows: Tensor) -> None:
         for name, tensor in self.tensors.items():
-            selected = tensor[rows.to(tensor.device)]
-            self.tensors[name] = tensor.copy_(selected) if in_place else selected
+            self.tensors[name] = tensor[rows.to(tensor.device)]
 
 
-class LiveCache(Cache):
+class DecoderCache(Cache):
     """Masked positions are counted, but not stored."""
-
-    _is_user_defined = False  # transformers' mark on a cache that was passed to `generate`
 
     def __init__(self, depth: int) -> None:
         super().__init__(layers=[])
@@ -69,19 +68,28 @@ class LiveCache(Cache):
         self.reset()
 
     def reset(self) -> None:
-        self.positions_seen = 0
-        self.live_lengths: list[int] = []
+        self.positions_seen = 0  # the caller's, masked ones included
+        self.lengths: list[int] = []  # each row's stored positions
+        # The decoder's output (batch, 1, size) at each row's last stored position, for a later call that adds none.
+        self.last_output: Tensor | None = None
         for layer in self.layers:
             layer.tensors = {}
 
     def starts(self, batch: int) -> list[int]:
-        """Each row's live length, for a call that continues a batch of this size."""
-        if self.live_lengths and len(self.live_lengths) != batch:
+        """Each row's length, for a call that continues a batch of this size."""
+        if self.lengths and len(self.lengths) != batch:
             raise ValueError(
-                f"The cache holds {len(self.live_lengths)} rows, but the input has {batch}. Choose its rows with "
+                f"The cache holds {len(self.lengths)} rows, but the input has {batch}. Choose its rows with "
                 "cache.batch_select_indices or cache.batch_repeat_interleave."
             )
-        return self.live_lengths or [0] * batch
+        return self.lengths or [0] * batch
+
+    def advance(self, positions: int, stored: Sequence[int], output: Tensor) -> None:
+        """After a call on `positions` of the caller's, which added `stored[i]` to row i and ended in `output`."""
+        starts = self.starts(len(stored))
+        self.positions_seen += positions
+        self.lengths = [start + count for start, count in zip(starts, stored, strict=True)]
+        self.last_output = output[:, -1:].clone()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The caller's positions, masked ones included: `generate` slices its input by this."""
@@ -91,23 +99,24 @@ class LiveCache(Cache):
         return -1
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.live_lengths:
-            self._select_rows(torch.as_tensor(indices))
-
-    def _select_rows(self, rows: Tensor, in_place: bool = False) -> None:
-        self.live_lengths = torch.tensor(self.live_lengths)[rows.cpu()].tolist()
+        if not self.lengths:
+            return
+        rows = torch.as_tensor(indices)
+        self.lengths = torch.tensor(self.lengths)[rows.cpu()].tolist()
+        if self.last_output is not None:
+            self.last_output = self.last_output[rows.to(self.last_output.device)]
         for layer in self.layers:
-            layer.select_rows(rows, in_place)
+            layer.select_rows(rows)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.live_lengths)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.lengths)).repeat_interleave(repeats))
 
     @property
     def batch_size(self) -> int:
-        return len(self.live_lengths) or -1
+        return len(self.lengths) or -1
 
     @property
     def is_initialized(self) -> bool:
@@ -118,15 +127,20 @@ class LiveCache(Cache):
         return False
 
 
-def given_cache(past_key_values: Any, cache: Any, kind: str) -> Any:
-    """The cache that a caller passed under either of its names. `kind` is the name of its class."""
+Kind = TypeVar("Kind", bound=DecoderCache)
+
+
+def given_cache(kind: type[Kind], past_key_values: object, cache: object) -> Kind | None:
+    """The cache that a caller passed under either of its names."""
     if past_key_values is not None and cache is not None:
         raise ValueError("`past_key_values` and `cache` are two names for one argument. Pass only one.")
     given = past_key_values if cache is None else cache
+    if given is None:
+        return None
     # By name: remote code and the installed package each have their own copy of the class.
-    if given is not None and kind not in (each.__name__ for each in type(given).__mro__):
+    if kind.__name__ not in (base.__name__ for base in type(given).__mro__):
         raise TypeError(
-            f"This model keeps its state in a {kind}, not a {type(given).__name__}. Pass the cache that an earlier "
-            "call returned, or none."
+            f"This model keeps its state in a {kind.__name__}, not a {type(given).__name__}. Pass the cache that an "
+            "earlier call returned, or none."
         )
-    return given
+    return cast(Kind, given)

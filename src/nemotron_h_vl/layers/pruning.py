@@ -32,5 +32,8 @@ def measure_change(frames: Tensor, previous: Tensor | None = None) -> Tensor:
 
 def select_tokens(change: Tensor, rate: float) -> Tensor:
     """The changes in one video (frames, tokens) -> which tokens to keep. A tie goes to the earlier one."""
-    ranking = change.flatten().argsort(descending=True, stable=True)[: count_kept(len(change), change.shape[1], rate)]
-    return torch.zeros_like(change, dtype=torch.bool).flatten().index_fill_(0, ranking, True).view_as(change)
+    frames, tokens_per_frame = change.shape
+    ranking = change.flatten().argsort(descending=True, stable=True)
+    chosen = ranking[: count_kept(frames, tokens_per_frame, rate)]
+    kept = torch.zeros_like(ranking, dtype=torch.bool).index_fill_(0, chosen, True)
+    return kept.view_as(change)

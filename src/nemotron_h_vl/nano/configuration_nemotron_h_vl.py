@@ -1,4 +1,4 @@
-"""Configuration of Nemotron Nano 2 VL: a C-RADIO tower, a projector and a NemotronH language model."""
+"""Configuration of Nemotron Nano 2 VL: a C-RADIO vision encoder, a projector and a NemotronH language model."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from transformers import PreTrainedConfig
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from nemotron_h_vl.hf.configs import share_dtype
 from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.layers.pruning import check_pruning_rate
@@ -66,15 +67,21 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
     image_tag_type: str = "internvl"
 
     def __post_init__(self, **kwargs: Any) -> None:
-        llm: Any = kwargs.pop("text_config", None) or self.llm_config or {}
-        vision: Any = self.vision_config or {"patch_size": self.patch_size}
-        _refuse_omni(kwargs, *(part if isinstance(part, dict) else vars(part) for part in (llm, vision)))
-        self.llm_config = NemotronHConfig(**llm) if isinstance(llm, dict) else llm
-        corners: dict[str, Any] = {"align_corners": not self.for_vllm}
-        self.vision_config = RADIOConfig(**corners | vision) if isinstance(vision, dict) else vision
+        llm: NemotronHConfig | dict[str, Any] = kwargs.pop("text_config", None) or self.llm_config or {}
+        vision: RADIOConfig | dict[str, Any] = self.vision_config or {"patch_size": self.patch_size}
+        _refuse_omni(kwargs, _as_dict(llm), _as_dict(vision))
+        if isinstance(llm, dict):
+            llm = NemotronHConfig(**llm)
+        if isinstance(vision, dict):
+            options: dict[str, Any] = {"align_corners": not self.for_vllm, **vision}
+            vision = RADIOConfig(**options)
+        self.llm_config = llm
+        self.vision_config = vision
+
         if self.video_pruning_rate is None:
             self.video_pruning_rate = 0.0 if self.for_vllm else PUBLISHED_PRUNING_RATE
-        self.norm_mean, self.norm_std = list(self.norm_mean), list(self.norm_std)
+        self.norm_mean = list(self.norm_mean)
+        self.norm_std = list(self.norm_std)
         if self.vit_hidden_size is None:
             self.vit_hidden_size = self.vision_config.sizes.hidden_size
         # What is saved from here holds this code, not the published code.
@@ -82,13 +89,16 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
         self.auto_map = AUTO_MAP | {auto: cls for auto, cls in named.items() if not cls.endswith(PUBLISHED_CLASSES)}
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         for part in (self.llm_config, self.vision_config):
-            part.dtype = part.dtype or self.dtype  # vLLM builds both towers in the language model's
+            part.dtype = part.dtype or self.dtype  # vLLM builds the whole model in the language model's
         self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "for_vllm" and check_switch(name, value) != vars(self).get(name, value):
-            self.vision_config.align_corners = not value
-            self.video_pruning_rate = 0.0 if value else PUBLISHED_PRUNING_RATE
+        if name == "for_vllm":
+            check_switch(name, value)
+            is_switched = name in vars(self) and value != self.for_vllm
+            if is_switched:
+                self.vision_config.align_corners = not value
+                self.video_pruning_rate = 0.0 if value else PUBLISHED_PRUNING_RATE
         super().__setattr__(name, value)  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -96,7 +106,8 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
         """Options are applied in order. The switch goes first, so that a rate given with it wins."""
         switch = {"for_vllm": kwargs["for_vllm"]} if "for_vllm" in kwargs else {}
         loaded: Any = super().from_dict(config_dict, **switch | kwargs)
-        (loaded[0] if isinstance(loaded, tuple) else loaded)._check_corners()
+        config = loaded[0] if isinstance(loaded, tuple) else loaded  # a tuple with return_unused_kwargs
+        config._check_corners()
         return loaded  # type: ignore[no-any-return]
 
     def _check_corners(self) -> None:
@@ -107,10 +118,10 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
         self._check_corners()
         tokens_per_tile(self.force_image_size, self.patch_size, self.downsample_ratio)
         check_pruning_rate(self.video_pruning_rate)
-        tower = {"vit_hidden_size": self.vision_config.sizes.hidden_size, "patch_size": self.vision_config.patch_size}
-        for name, size in tower.items():
+        vision = self.vision_config
+        for name, size in (("vit_hidden_size", vision.sizes.hidden_size), ("patch_size", vision.patch_size)):
             if getattr(self, name) != size:
-                raise ValueError(f"{name} is {getattr(self, name)}, but the tower in vision_config has {size}.")
+                raise ValueError(f"{name} is {getattr(self, name)}, but vision_config has {size}.")
         if self.ps_version not in ("v1", "v2"):
             raise ValueError(f"ps_version is {self.ps_version!r}; choose 'v1' or 'v2'.")
 
@@ -125,9 +136,12 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
-        for part in self.sub_configs:  # after `model.to(dtype)`, saving updates only the outer one
-            saved[part]["dtype"] = saved["dtype"] or saved[part]["dtype"]
+        share_dtype(saved, self.sub_configs)
         return saved
+
+
+def _as_dict(part: PreTrainedConfig | dict[str, Any]) -> dict[str, Any]:
+    return part if isinstance(part, dict) else vars(part)
 
 
 def _refuse_omni(top: dict[str, Any], llm: dict[str, Any], vision: dict[str, Any]) -> None:
@@ -138,7 +152,8 @@ def _refuse_omni(top: dict[str, Any], llm: dict[str, Any], vision: dict[str, Any
         "min_num_patches": "min_num_patches" in (vision.get("args") or {}),
         "Omni architecture name": "Omni" in top.get("model_type", ""),
     }
-    if found := [name for name, present in signs.items() if present]:
+    found = [name for name, is_present in signs.items() if is_present]
+    if found:
         raise ValueError(
             f"This is a Nemotron Omni checkpoint (its config has: {', '.join(found)}), which nemotron-h-vl does not "
             "support. Load it with its own code, without calling nemotron_h_vl.register()."

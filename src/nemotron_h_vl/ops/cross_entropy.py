@@ -16,21 +16,6 @@ BLOCK_ROW_MULTIPLE = 64  # suits the tiles of matrix products
 PARTS_FOR_OTHER_HEADS = 16  # a fixed number, so that every process calls a sharded head equally often
 
 
-def next_token_targets(labels: Tensor, attention_mask: Tensor | None, samples: Tensor | None) -> Tensor:
-    """What each position predicts. A label counts if it is live and follows a live position of its own sample."""
-    if attention_mask is not None or samples is not None:
-        live = torch.ones_like(labels) if attention_mask is None else attention_mask.to(labels.device)
-        sample = torch.zeros_like(live, dtype=torch.int32) if samples is None else samples.to(labels.device)
-        if len(labels) != len(live) or labels.shape[1] > live.shape[1]:
-            raise ValueError(
-                f"labels has shape {tuple(labels.shape)}, but the input has {tuple(live.shape)} positions."
-            )
-        latest = sample.where(live.bool(), -1).cummax(dim=1).values
-        counts = F.pad(live[:, 1:].bool() & (latest[:, :-1] == sample[:, 1:]), (1, 0))
-        labels = labels.where(counts[:, -labels.shape[1] :], IGNORED_LABEL)
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
-
-
 def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     targets = targets.flatten().to(logits.device)
     logits = logits.flatten(0, -2).float()

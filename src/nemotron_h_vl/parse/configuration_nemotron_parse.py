@@ -1,10 +1,11 @@
-"""Configuration of Nemotron 3.5 Parse: a C-RADIO tower whose output is the prefix of a small decoder."""
+"""Configuration of Nemotron 3.5 Parse: a C-RADIO encoder whose output is the prefix of a small decoder."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from nemotron_h_vl.hf.configs import check_fixed, check_multiple, share_dtype
 from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.radio.configuration_radio import RADIOConfig
 
@@ -81,11 +82,8 @@ class NemotronParseTextConfig(PreTrainedConfig):
         if self.add_cross_attention or not self.causal_vision_prefix:
             raise ValueError(EARLIER_RELEASE)
         check_fixed(self, FIXED_DECODER_OPTIONS)
-        for whole, part in (("d_model", "decoder_attention_heads"), ("decoder_attention_heads", "num_key_value_heads")):
-            if getattr(self, whole) % getattr(self, part):
-                raise ValueError(
-                    f"{whole}, {getattr(self, whole)}, is not a multiple of {part}, {getattr(self, part)}."
-                )
+        check_multiple(self, "d_model", "decoder_attention_heads")
+        check_multiple(self, "decoder_attention_heads", "num_key_value_heads")
 
     @property
     def head_dim(self) -> int:
@@ -120,12 +118,15 @@ class NemotronParseConfig(SavesCode, PreTrainedConfig):
     navit_packing: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
-        tower: Any = self.encoder or {}
-        text: Any = self.decoder or {}
-        if isinstance(tower, dict):
-            options: Any = {"args": c_radio_v4_so400m_args()} | tower
-            tower = RADIOConfig(**options)
-        self.encoder, self.decoder = tower, NemotronParseTextConfig(**text) if isinstance(text, dict) else text
+        encoder: RADIOConfig | dict[str, Any] = self.encoder or {}
+        decoder: NemotronParseTextConfig | dict[str, Any] = self.decoder or {}
+        if isinstance(encoder, dict):
+            options: dict[str, Any] = {"args": c_radio_v4_so400m_args(), **encoder}
+            encoder = RADIOConfig(**options)
+        if isinstance(decoder, dict):
+            decoder = NemotronParseTextConfig(**decoder)
+        self.encoder = encoder
+        self.decoder = decoder
         self.image_size = list(self.image_size)
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         self.auto_map = dict(AUTO_MAP)  # what is saved from here holds this code, not the published code
@@ -154,12 +155,5 @@ class NemotronParseConfig(SavesCode, PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
         saved["vocab_size"] = self.decoder.vocab_size  # which may have been resized
-        for part in self.sub_configs:  # after `model.to(dtype)`, saving updates only the outer one
-            saved[part]["dtype"] = saved["dtype"] or saved[part]["dtype"]
+        share_dtype(saved, self.sub_configs)
         return saved
-
-
-def check_fixed(settings: object, options: dict[str, Any]) -> None:
-    for name, supported in options.items():
-        if (value := getattr(settings, name, supported)) != supported:
-            raise ValueError(f"{name} is {value!r}; only {supported!r} is supported.")

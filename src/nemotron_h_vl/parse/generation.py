@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
 
-from nemotron_h_vl.hf.compat import CACHE_NAME
+from nemotron_h_vl.decoding.generation import DecodingMixin
+from nemotron_h_vl.decoding.speculative import Speculation
+from nemotron_h_vl.hf.generation import DecodingLoop, is_derived_from_model_config
+from nemotron_h_vl.layers.batch_layout import BatchLayout
+from nemotron_h_vl.layers.head import apply_head
 from nemotron_h_vl.media.limits import check_switch
 from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig
-from nemotron_h_vl.parse.decoder import ParseCache
+from nemotron_h_vl.parse.decoder import ParseCache, ParseDecoder
 from nemotron_h_vl.parse.repetition import LoopBreaker
-from nemotron_h_vl.parse.speculative import Drafter
 
-# Where drafting was measured to be faster; see docs/benchmarks.md.
-DRAFTS_BY_DEFAULT = {("cpu", torch.float32)}
+# The published generation_config.json, for a model that has none.
+PUBLISHED_SETTINGS = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced_eos_token_id": 2}
+# Where the draft head was measured to be faster; see docs/benchmarks.md.
+SPECULATES_BY_DEFAULT = {("cpu", torch.float32)}
 
 
 class ContextEnd(StoppingCriteria):
@@ -26,15 +31,23 @@ class ContextEnd(StoppingCriteria):
     def __init__(self, max_lengths: Tensor) -> None:
         self.max_lengths = max_lengths
 
-    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
         is_full = self.max_lengths.to(input_ids.device) <= input_ids.shape[1]
         return is_full.repeat_interleave(len(input_ids) // len(is_full))  # for beams and return sequences
 
 
-class ParseGenerationMixin(GenerationMixin):
+class ParseGenerationMixin(DecodingMixin):
     config: NemotronParseConfig
-    lm_head: Any
-    _embed_pages: Callable[..., tuple[Tensor, Tensor]]
+    decoder: ParseDecoder
+    lm_head: nn.Linear
+    embed_pages: Callable[[BatchLayout, Tensor | None, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+
+    @property
+    def capturable_decoder(self) -> ParseDecoder:
+        return self.decoder
+
+    def new_cache(self) -> ParseCache:
+        return self.decoder.new_cache()
 
     @torch.no_grad()
     def generate(
@@ -48,86 +61,111 @@ class ParseGenerationMixin(GenerationMixin):
     ) -> Any:
         """transformers' `generate`, for the processor's output. Returns the prompt's ids followed by the new tokens.
 
-        `use_mtp` drafts with the multi-token prediction head, for one page at a time; with `return_dict_in_generate`,
-        the result has `draft_stats`. `break_loops` ends a block in which a few tokens keep repeating.
+        `use_mtp` decodes speculatively with the multi-token prediction head, for one page at a time; with
+        `return_dict_in_generate`, the result has `draft_stats`. `break_loops` ends a block that keeps repeating itself.
         """
-        ids: Any = options.pop("inputs", None) if input_ids is None else input_ids
+        ids = options.pop("inputs", None) if input_ids is None else input_ids
         if not isinstance(ids, Tensor) or not ids.numel() or options.get("inputs_embeds") is not None:
             raise ValueError(
                 "generate needs input_ids. Give the processor text=processor.default_prompt and return_tensors='pt'."
             )
-        if any(options.pop(name, None) is not None for name in ("past_key_values", "cache")):
-            raise ValueError("Parse's generate starts from the page. To continue a cache, call forward.")
-        choices = (use_mtp, getattr(generation_config, "use_mtp", None), self.generation_config.use_mtp)
-        use_mtp = next((choice for choice in choices if choice is not None), None)
+        for name in ("past_key_values", "cache"):
+            if options.pop(name, None) is not None:
+                raise ValueError("Parse's generate starts from the page. To continue a cache, call forward.")
+
+        options["_use_mtp"] = self._chosen_use_mtp(use_mtp, generation_config)
         # transformers would take the option for its own loop, which needs heads of another kind.
         if generation_config is None:
             options["use_mtp"] = False
         else:
             generation_config = copy.copy(generation_config)
             generation_config.use_mtp = False
-        if use_mtp is None:
-            table = self.lm_head.weight
-            drafter = Drafter(is_required=False) if (table.device.type, table.dtype) in DRAFTS_BY_DEFAULT else None
-        else:
-            drafter = Drafter(is_required=True) if check_switch("use_mtp", use_mtp) else None
         if check_switch("break_loops", break_loops):
             breaker = LoopBreaker(self.config.class_token_start_idx, ids.shape[1])
             options["logits_processor"] = LogitsProcessorList([*(options.get("logits_processor") or ()), breaker])
+        self._encode_pages_once(ids, options)
+        return super().generate(ids, generation_config, **options)
 
+    def _chosen_use_mtp(self, option: bool | None, settings: GenerationConfig | None) -> bool | None:
+        """None if nothing says."""
+        for choice in (option, getattr(settings, "use_mtp", None), self.generation_config.use_mtp):
+            if choice is not None:
+                return check_switch("use_mtp", choice)
+        return None
+
+    def _encode_pages_once(self, ids: Tensor, options: dict[str, Any]) -> None:
+        """Replace the pixels among the options with visual rows, so that beams share the vision encoder's work."""
         if options.get("attention_mask") is None:
             options["attention_mask"] = torch.as_tensor(ids != self.config.pad_token_id).long()
-        live = options["attention_mask"].bool()
-        page = [options.pop(name, None) for name in ("pixel_values", "image_sizes", "content_sizes")]
-        rows, live_rows = self._embed_pages(live, *page)  # once, so that beams share the tower's work
-        room = self.config.max_sequence_length - live_rows.sum(dim=1) - live.sum(dim=1)
+        layout = BatchLayout.of(ids, options["attention_mask"], None)
+        page_rows, page_mask = self.embed_pages(
+            layout,
+            options.pop("pixel_values", None),
+            options.pop("image_sizes", None),
+            options.pop("content_sizes", None),
+        )
+        options["_page_rows"] = page_rows
+        options["_page_mask"] = page_mask
+
+        used = page_mask.sum(dim=1) + layout.mask(page_mask.device).sum(dim=1)
+        room = self.config.max_sequence_length - used
         if not room.all():
             raise ValueError("A page and its prompt leave no room for an answer. Raise config.max_sequence_length.")
-        end = ContextEnd(ids.shape[1] + room)
-        options["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), end])
+        context_end = ContextEnd(ids.shape[1] + room.to(ids.device))
+        options["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), context_end])
 
-        output: Any = super().generate(
-            ids, generation_config, _rows=rows, _live_rows=live_rows, _drafter=drafter, **options
-        )
-        if not isinstance(output, Tensor):
-            output.draft_stats = drafter.stats if drafter and drafter.hidden is not None else None
-        return output
-
-    def prepare_inputs_for_generation(self, input_ids: torch.LongTensor, **kwargs: Any) -> dict[str, Any]:
-        kwargs.pop("tokenizer", None)  # it is for stop strings, but `generate` passes it on to `forward` too
-        if (cache := kwargs.get(CACHE_NAME)) is not None and cache.get_seq_length():
-            kwargs["attention_mask"] = None  # a generated token is live, and reading that would make the host wait
-        inputs: dict[str, Any] = super().prepare_inputs_for_generation(input_ids, **kwargs)
-        return inputs
-
-    def _prepare_cache_for_generation(  # type: ignore[override]
-        self,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        generation_mode: GenerationMode,
-        batch_size: int,
-        max_cache_length: int,
+    def prepare_cache(
+        self, settings: GenerationConfig, model_arguments: dict[str, Any], mode: GenerationMode, batch_size: int
     ) -> None:
-        """This is the first place where all the options are settled."""
-        settings, kind = generation_config, generation_config.cache_implementation
+        kind = settings.cache_implementation
         unsupported = {
-            "an assistant or prompt lookup, only use_mtp": generation_mode == GenerationMode.ASSISTED_GENERATION,
-            f"cache_implementation={kind!r}": kind not in (None, "dynamic"),
+            "an assistant or prompt lookup, only use_mtp": mode == GenerationMode.ASSISTED_GENERATION,
+            f"cache_implementation={kind!r}": kind not in (None, "dynamic", "static"),
             "guidance_scale": settings.guidance_scale not in (None, 1),
-            "compile_config": settings.compile_config is not None,
             "prefill_chunk_size": settings.prefill_chunk_size is not None,
         }
-        if refused := [name for name, is_asked in unsupported.items() if is_asked]:
-            raise ValueError(f"Parse does not support {refused[0]}. Leave it out.")
-        if settings.use_cache:
-            model_kwargs[CACHE_NAME] = ParseCache(self.config.decoder.decoder_layers)
+        for name, is_asked_for in unsupported.items():
+            if is_asked_for:
+                raise ValueError(f"Parse does not support {name}. Leave it out.")
+        super().prepare_cache(settings, model_arguments, mode, batch_size)
+        if self._speculates(model_arguments.pop("_use_mtp"), settings, batch_size):
+            model_arguments["_speculation"] = Speculation(self._guess_next_token)
+
+    def _speculates(self, use_mtp: bool | None, settings: GenerationConfig, batch_size: int) -> bool:
         needs = {
             "a checkpoint that has the draft head": self.config.num_extra_heads,
             "one page at a time": batch_size == 1,
             "one beam and one sequence": max(settings.num_beams or 1, settings.num_return_sequences or 1) == 1,
             "the cache": settings.use_cache,
         }
-        if (drafter := model_kwargs["_drafter"]) and (unmet := [need for need, is_met in needs.items() if not is_met]):
-            if drafter.is_required:
-                raise ValueError(f"use_mtp=True needs {unmet[0]}.")
-            model_kwargs["_drafter"] = None
+        unmet = [need for need, is_met in needs.items() if not is_met]
+        if use_mtp is None:
+            table = self.lm_head.weight
+            return not unmet and (table.device.type, table.dtype) in SPECULATES_BY_DEFAULT
+        if use_mtp and unmet:
+            raise ValueError(f"use_mtp=True needs {unmet[0]}.")
+        return use_mtp
+
+    def _guess_next_token(self, hidden: Tensor, token: Tensor) -> Tensor:
+        guess = self.decoder.look_ahead(hidden, self.decoder.embed_tokens(token))
+        return apply_head(self.lm_head, guess).argmax(dim=-1)
+
+    def run_decoding_loop(self, loop: DecodingLoop) -> Any:
+        output = super().run_decoding_loop(loop)
+        if not isinstance(output, Tensor):
+            speculation = loop.arguments.get("_speculation")
+            output.draft_stats = None if speculation is None else speculation.stats
+        return output
+
+    # `generate` refuses an argument that is neither in this signature nor in that of `forward`.
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, _use_mtp: bool | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        return super().prepare_inputs_for_generation(input_ids, inputs_embeds, **kwargs)
+
+    def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
+        """Without a generation_config.json, transformers would end each page after 20 tokens."""
+        super().adjust_generation_fn(*args, **kwargs)  # type: ignore[misc]
+        settings = self.generation_config
+        if is_derived_from_model_config(settings) and not (settings.max_new_tokens or settings.max_length):
+            settings.update(**PUBLISHED_SETTINGS, defaults_only=True)

@@ -12,10 +12,11 @@ from transformers import BatchFeature
 from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from nemotron_h_vl.hf.configs import check_fixed
 from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Images, Picture, each_image
 from nemotron_h_vl.media.limits import FILE_LIMITS, Limits, check_limit, file_limits, positive_integer
-from nemotron_h_vl.parse.configuration_nemotron_parse import EARLIER_RELEASE, MERGED_PATCHES, check_fixed
+from nemotron_h_vl.parse.configuration_nemotron_parse import EARLIER_RELEASE, MERGED_PATCHES
 
 if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
     from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor  # noqa: F401

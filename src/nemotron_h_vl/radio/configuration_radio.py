@@ -1,4 +1,4 @@
-"""Sizes of the C-RADIO vision tower."""
+"""Sizes of the C-RADIO vision encoder."""
 
 import json
 from pathlib import Path
@@ -25,7 +25,7 @@ VIT_SIZES = {
 }
 
 AUTO_MAP = {"AutoConfig": "configuration_radio.RADIOConfig", "AutoModel": "modeling_radio.RADIOModel"}
-# C-RADIO's users load a `CLIPImageProcessor` from the tower's folder. It only scales pixels to [0, 1].
+# C-RADIO's users load a `CLIPImageProcessor` from the encoder's folder. It only scales pixels to [0, 1].
 PREPROCESSOR = {
     "image_processor_type": "CLIPImageProcessor",
     "do_center_crop": False,
@@ -46,7 +46,7 @@ def c_radio_v2_h_args() -> dict[str, Any]:
 
 
 class RADIOConfig(SavesCode, PreTrainedConfig):
-    """A C-RADIO tower, described by its training options `args` as in the published checkpoints.
+    """A C-RADIO encoder, described by its training options `args` as in the published checkpoints.
 
     The sizes come from the ViT named by `args["model"]`. Each explicit size replaces that ViT's, and with all four
     no name is needed. `align_corners` says how the position table is resampled: True as in the published
@@ -64,8 +64,10 @@ class RADIOConfig(SavesCode, PreTrainedConfig):
     intermediate_size: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if (kwargs.pop("auto_map", None) or {}).get("AutoConfig") == AUTO_MAP["AutoConfig"]:
-            self.auto_map = dict(AUTO_MAP)  # a tower that was saved by itself; the published map names another repo
+        # Ours is that of an encoder that was saved by itself. The published map names another repo.
+        saved_map = kwargs.pop("auto_map", None) or {}
+        if saved_map.get("AutoConfig") == AUTO_MAP["AutoConfig"]:
+            self.auto_map = dict(AUTO_MAP)
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         if self.args is None:
             self.args = c_radio_v2_h_args()
@@ -73,23 +75,26 @@ class RADIOConfig(SavesCode, PreTrainedConfig):
                 del self.args["model"]
         width, _, heads, _ = self.sizes
         if width % heads:
-            raise ValueError(f"The tower's hidden_size, {width}, is not a multiple of its {heads} attention heads.")
+            raise ValueError(f"The vision encoder's hidden_size, {width}, is not a multiple of its {heads} heads.")
         for name in ("model_norm", "vitdet_window_size", "feature_normalizer_config"):
-            if value := self.args.get(name) or getattr(self, name, None):
-                raise ValueError(f"A C-RADIO tower with {name}={value!r} is not supported.")
+            value = self.args.get(name) or getattr(self, name, None)
+            if value:
+                raise ValueError(f"A C-RADIO encoder with {name}={value!r} is not supported.")
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, *args, **kwargs)
         Path(save_directory, "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR, indent=2) + "\n")
 
     def _explicit_sizes(self) -> dict[str, int]:
-        return {name: size for name in ViTSizes._fields if (size := getattr(self, name)) is not None}
+        sizes = {name: getattr(self, name) for name in ViTSizes._fields}
+        return {name: size for name, size in sizes.items() if size is not None}
 
     @property
     def sizes(self) -> ViTSizes:
-        explicit, name = self._explicit_sizes(), self.args.get("model")
+        explicit = self._explicit_sizes()
         if len(explicit) == len(ViTSizes._fields):
             return ViTSizes(**explicit)
+        name = self.args.get("model")
         if name not in VIT_SIZES:
             raise ValueError(
                 f"Unknown ViT {name!r} in vision_config.args['model']. Name one of {', '.join(VIT_SIZES)}, "
@@ -107,11 +112,16 @@ class RADIOConfig(SavesCode, PreTrainedConfig):
         """One entry per class token: whether it is part of the summary."""
         if not self.args.get("cls_token_per_teacher"):
             return [True]
-        return list({teacher["name"]: teacher.get("use_summary", True) for teacher in self.args["teachers"]}.values())
+        # A teacher that is listed twice has one token.
+        by_teacher = {teacher["name"]: teacher.get("use_summary", True) for teacher in self.args["teachers"]}
+        return list(by_teacher.values())
 
     @property
     def num_prefix_tokens(self) -> int:
         """Class tokens and registers, which go in front of the patches."""
-        classes, multiple = len(self.class_tokens_in_summary), self.args.get("register_multiple")
-        registers: int = self.args.get("cpe_num_registers") or (multiple - classes % multiple if multiple else 0)
+        classes = len(self.class_tokens_in_summary)
+        registers: int = self.args.get("cpe_num_registers") or 0
+        multiple = self.args.get("register_multiple")
+        if multiple and not registers:
+            registers = multiple - classes % multiple
         return classes + registers

@@ -1,10 +1,10 @@
-"""The C-RADIO vision tower: a ViT on timm's blocks, with a position table that is resampled to the input."""
+"""The C-RADIO vision encoder: a ViT on timm's blocks, with a position table that is resampled to the input."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -78,7 +78,10 @@ class PatchGenerator(nn.Module):
         patches = rearrange(pixels.to(self.pos_embed), "b c (r y) (q x) -> b r q (c y x)", y=size, x=size)
         table = rearrange(self.pos_embed.float(), "1 (r q) d -> 1 d r q", r=self.config.position_grid)
         grid = patches.shape[1:3]
-        table = self._crop(table, *grid) if content_size is None else self._stretch(table, grid, content_size)
+        if content_size is None:
+            table = self._crop(table, *grid)
+        else:
+            table = self._stretch(table, grid, content_size)
         positions = rearrange(table, "1 d r q -> r q d").to(patches.dtype)
         tokens: Tensor = self.cls_token((self.embedder(patches) + positions).flatten(1, 2))
         return tokens
@@ -91,17 +94,23 @@ class PatchGenerator(nn.Module):
     def _stretch(self, table: Tensor, grid: Sequence[int], content_size: Sequence[int]) -> Tensor:
         """The table is resized to cover the content, and read at each patch's centre. Padding gets the edge."""
         size = self.config.patch_size
-        rows, columns = (math.ceil(length / size) for length in content_size)
+        rows = math.ceil(content_size[0] / size)
+        columns = math.ceil(content_size[1] / size)
         if min(rows, columns) == 1:
             table = F.adaptive_avg_pool2d(table, (rows, columns))
         else:
             table = F.interpolate(table, (rows, columns), mode="bilinear", antialias=True)
-        for axis, patches, length in zip((2, 3), grid, content_size, strict=True):
-            cells, centres = table.shape[axis], (torch.arange(patches, device=table.device) + 0.5) * size
-            places = (centres * cells / length - 0.5).clamp(0, cells - 1)
-            before, after = (table.index_select(axis, each.long()) for each in (places.floor(), places.ceil()))
-            table = before.lerp(after, places.frac()[:, None] if axis == 2 else places.frac())
-        return table
+        table = self._read_at_centres(table.mT, grid[0], content_size[0]).mT
+        return self._read_at_centres(table, grid[1], content_size[1])
+
+    def _read_at_centres(self, table: Tensor, patches: int, length: int) -> Tensor:
+        """Along the last axis, whose cells cover `length` pixels."""
+        cells = table.shape[-1]
+        centres = (torch.arange(patches, device=table.device) + 0.5) * self.config.patch_size
+        places = (centres * cells / length - 0.5).clamp(0, cells - 1)
+        before = table.index_select(-1, places.floor().long())
+        after = table.index_select(-1, places.ceil().long())
+        return before.lerp(after, places.frac())
 
 
 class InputConditioner(nn.Module):
@@ -124,7 +133,9 @@ class RADIOModel(StrictPreTrainedModel):
     _keys_to_ignore_on_load_unexpected = (r"\.summary_idxs$",)  # type: ignore[assignment]
     main_input_name = "pixel_values"
     _no_split_modules = ("PatchGenerator", "RadioBlock")  # type: ignore[assignment]
-    _supports_sdpa = _supports_flash_attn = supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _supports_flash_attn = True
+    supports_gradient_checkpointing = True
 
     def __init__(self, config: RADIOConfig) -> None:
         super().__init__(config)
@@ -158,18 +169,19 @@ class RADIOModel(StrictPreTrainedModel):
 
         With `content_size`, the (height, width) inside the padding, positions are stretched over it as Parse has them.
         """
-        shape, step = tuple(pixel_values.shape), self.min_resolution_step
-        fits = len(shape) == 4 and shape[1] == 3 and shape[2] % step == shape[3] % step == 0
+        shape = tuple(pixel_values.shape)
+        step = self.min_resolution_step
+        fits = len(shape) == 4 and shape[1] == 3 and shape[2] % step == 0 and shape[3] % step == 0
         if not (fits and pixel_values.is_floating_point()):
             raise ValueError(
-                f"The tower takes floats of shape (batch, 3, height, width), with sides that are multiples of {step}; "
-                f"not {pixel_values.dtype} of shape {shape}."
+                f"The vision encoder takes floats of shape (batch, 3, height, width), with sides that are multiples "
+                f"of {step}; not {pixel_values.dtype} of shape {shape}."
             )
         if self.normalizes:
             pixel_values = self.radio_model["input_conditioner"](pixel_values)
-        vit: Any = self.radio_model["model"]
-        tokens = vit.patch_generator(pixel_values, content_size)
+        vit = self.radio_model["model"]
+        tokens = vit.get_submodule("patch_generator")(pixel_values, content_size)
         with fast_products(tokens):
-            tokens = vit.blocks(tokens)
+            tokens = vit.get_submodule("blocks")(tokens)
         summary = [tokens[:, i] for i, used in enumerate(self.config.class_tokens_in_summary) if used]
         return RadioOutput(torch.cat(summary, dim=1), tokens[:, self.config.num_prefix_tokens :])
