@@ -15,7 +15,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from support import ROOT, assert_close, chat_inputs, clip, picture, says
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoModel, AutoProcessor, PreTrainedConfig
 
 from nemotron_h_vl.cli.main import main
 
@@ -70,7 +70,9 @@ def test_saving_again_loses_no_tensor_and_no_setting(name, tmp_path):
     for file in ("config.json", "generation_config.json", "processor_config.json"):
         before = settings_in(json.loads((RELEASE / name / file).read_text()))
         after = settings_in(json.loads((tmp_path / file).read_text()))
-        assert {key: after.get(key) for key in before} == before
+        for key, value in before.items():
+            # Some releases of transformers leave out the defaults of their own settings.
+            assert after.get(key, getattr(PreTrainedConfig(), key.rpartition(".")[2], None)) == value, key
 
 
 def test_the_adapter_gives_the_recorded_logits_by_every_route(tmp_path):

@@ -161,7 +161,7 @@ def test_a_model_that_fsdp_has_wrapped_saves_what_it_did_before(kind, published,
 
 def test_a_distributed_checkpoint_uploads_the_code(model, shard, uploads, tmp_path):
     if not hasattr(transformers.distributed.mixin, "consolidate_distributed_checkpoint"):
-        pytest.skip("this release of transformers uploads only its own layout")
+        pytest.skip("this release of transformers does not consolidate shards for an upload")
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     # What loading with this `distributed_config` leaves, which would take two processes.
     model.config.distributed_config = transformers.distributed.DistributedConfig(fsdp_size=2)
