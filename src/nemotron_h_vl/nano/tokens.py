@@ -1,12 +1,15 @@
-"""Nano's media tokens, and what the published tokenizer needs before it can be used with them."""
+"""Nano's media and grounding tokens, and what the published tokenizer needs before it can be used with them."""
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
 IMAGE_TOKEN = "<image>"
 IMAGE_START = "<img>"
 IMAGE_END = "</img>"
 VIDEO_TOKEN = "<video>"
 MEDIA_TOKENS = (IMAGE_TOKEN, IMAGE_START, IMAGE_END, VIDEO_TOKEN)
+# They name a thing and say where it is, as in <ref>dog</ref><box>[[1, 2, 3, 4]]</box>.
+GROUNDING_TOKENS = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
+PUBLISHED_VIDEO_TOKEN_ID = 131081  # video_context_token_id in config.json
 
 
 def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -14,9 +17,10 @@ def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
     if not _has_token(tokenizer, IMAGE_TOKEN):
         raise ValueError(f"The tokenizer has no {IMAGE_TOKEN} token. Use the tokenizer files of the checkpoint.")
     if not _has_token(tokenizer, VIDEO_TOKEN):
-        raise ValueError(f"The tokenizer has no {VIDEO_TOKEN} token. Use the tokenizer files of the checkpoint.")
+        _add_video_token(tokenizer)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.unk_token or tokenizer.eos_token
+    _make_grounding_tokens_ordinary(tokenizer)
 
 
 def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
@@ -26,3 +30,38 @@ def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
 
 def _has_token(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
     return len(tokenizer.encode(token, add_special_tokens=False)) == 1
+
+
+def _add_video_token(tokenizer: PreTrainedTokenizerBase) -> None:
+    """The published tokenizer.json ends just before this token."""
+    next_id = len(tokenizer)
+    if next_id != PUBLISHED_VIDEO_TOKEN_ID:
+        raise ValueError(
+            f"The tokenizer has no {VIDEO_TOKEN} token. Added now, it would get the id {next_id}, and the published "
+            f"model expects {PUBLISHED_VIDEO_TOKEN_ID}. Use the tokenizer files of the checkpoint, and add tokens of "
+            f"your own only after {VIDEO_TOKEN}. For another vocabulary, add {VIDEO_TOKEN} yourself and put its id in "
+            "config.json as video_context_token_id."
+        )
+    tokenizer.add_tokens([AddedToken(VIDEO_TOKEN, special=True, normalized=False)], special_tokens=True)
+
+
+def _make_grounding_tokens_ordinary(tokenizer: PreTrainedTokenizerBase) -> None:
+    """They are published as special tokens, but they are content.
+
+    As ordinary added tokens, they are not escaped in a message, and `skip_special_tokens=True` keeps them.
+    """
+    tokens = [token for token in tokenizer.added_tokens_decoder.values() if token.content in GROUNDING_TOKENS]
+    if not tokens:
+        return
+    tokenizer.extra_special_tokens = [
+        token for token in tokenizer.extra_special_tokens if str(token) not in GROUNDING_TOKENS
+    ]
+    if any(token.special or _is_skipped(tokenizer, token.content) for token in tokens):
+        tokenizer.add_tokens([AddedToken(token.content, special=False, normalized=False) for token in tokens])
+        # The backend goes on skipping a token that was once special, until it is rebuilt as unpickling does.
+        backend = tokenizer.backend_tokenizer
+        backend.__setstate__(backend.__getstate__())
+
+
+def _is_skipped(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
+    return not tokenizer.decode([token_id(tokenizer, token)], skip_special_tokens=True)
