@@ -8,6 +8,7 @@ from support.video_samples import write_video
 
 from nemotron_h_vl import Conversation
 from nemotron_h_vl.chat.replies import split_tool_calls
+from nemotron_h_vl.decoding.generation import _can_take_an_extra_step
 from nemotron_h_vl.media.video_files import VideoFile
 
 
@@ -58,6 +59,20 @@ def test_a_later_turn_computes_only_what_is_new(model, processor, tmp_path, monk
     reply = chat.ask("Second", images=picture(1, 9, 9), max_new_tokens=1)
     assert (tower, sum(stack)) == ([1], reply.prompt_tokens - reply.reused_tokens)
     assert reply.reused_tokens > reply.prompt_tokens * 0.7
+
+
+def test_a_reply_lets_generate_read_the_stop_flag_late(model, processor, monkeypatch):
+    run_loop = model.run_decoding_loop
+    allowed = []
+
+    def watch(loop):
+        allowed.append(_can_take_an_extra_step(loop))
+        return run_loop(loop)
+
+    monkeypatch.setattr(model, "run_decoding_loop", watch)
+    model.generation_config.return_dict_in_generate = True
+    Conversation(model, processor).ask("Hi", max_new_tokens=2)
+    assert allowed == [True]
 
 
 CHANGES = {

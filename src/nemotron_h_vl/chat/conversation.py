@@ -142,7 +142,7 @@ class Conversation:
         return ending.endswith(THINKING_PROMPT_END)
 
     def _generate(self, ids: Tensor, cache: NemotronHCache, thinking: bool, options: dict[str, Any]) -> list[int]:
-        """The new tokens."""
+        """The new tokens. The cache is given away: a GPU may then start a step before the last one's token is read."""
         config = self._generation_config(options)
         defaults: dict[str, Any] = {}
         if options.get("stop_strings") or config.stop_strings:
@@ -150,9 +150,9 @@ class Conversation:
         if not (options.get("max_length") or config.max_length or config.max_new_tokens):
             defaults["max_new_tokens"] = MAX_THINKING_TOKENS if thinking else MAX_ANSWER_TOKENS
         prompt = ids[None].to(self.model.device)
-        fixed = {"attention_mask": torch.ones_like(prompt), "return_dict_in_generate": True}
-        output = self.model.generate(prompt, cache=cache, **(defaults | options | fixed))
-        tokens: list[int] = output.sequences[0, len(ids) :].tolist()
+        fixed = {"attention_mask": torch.ones_like(prompt), "return_dict_in_generate": False}
+        sequences = self.model.generate(prompt, cache=cache, _discard_cache=True, **(defaults | options | fixed))
+        tokens: list[int] = sequences[0, len(ids) :].tolist()
         return tokens
 
     def _stop_ids(self, options: dict[str, Any]) -> list[int]:
