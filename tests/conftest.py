@@ -2,12 +2,13 @@ import http.server
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import huggingface_hub
 import pytest
 import torch
 from support import checkpoints
+from support.pretend_cuda import pretend_cuda
 from transformers import AutoProcessor
 
 import nemotron_h_vl
@@ -34,6 +35,13 @@ def published(tmp_path_factory):
 def model():
     """The model in `published`."""
     return checkpoints.make_model()
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def cuda(request):
+    """The test runs on pretend CUDA tensors, and again on a GPU if there is one."""
+    with pretend_cuda() if request.param == "pretend" else nullcontext() as activity:
+        yield activity
 
 
 @pytest.fixture

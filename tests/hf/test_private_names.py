@@ -33,6 +33,8 @@ MEMBERS = {
     "transformers:PreTrainedModel": "_auto_class _from_config _get_name _hf_peft_config_loaded _load_pretrained_model "
     "_upload_modified_files",
     "transformers:PreTrainedConfig": "_auto_class _upload_modified_files",
+    "transformers:GenerationMixin": "_assisted_decoding _beam_search _get_candidate_generator "
+    "_prepare_cache_for_generation _sample _valid_auto_compile_criteria",
     "transformers:ProcessorMixin": "_auto_class _upload_modified_files",
     "transformers:BaseImageProcessor": "_auto_class _upload_modified_files",
     "transformers:AutoModel": "_model_mapping",
@@ -46,8 +48,11 @@ MENTIONS = {
     "pipelines/__init__.py": "_from_pipeline",
     "modeling_utils.py": "_is_hf_initialized",
     "distributed/fsdp.py": "_is_fsdp_managed_module",
+    "generation/utils.py": "_from_model_config _is_user_defined",
     "trainer.py": "_get_name",
 }
+# transformers mentions these too: torch's, accelerate's, a named tuple's, and the end of a layer's name.
+OF_OTHER_LIBRARIES = {"_flash_attention_forward", "_hf_hook", "_asdict", "_fields", "_replace", "_proj"}
 PRIVATE = re.compile(r"\b_[a-zA-Z]\w*")
 LIBRARY = Path(transformers.__file__).parent
 # The plugin leans on vLLM, whose private names are not these.
@@ -100,7 +105,9 @@ def inherited_names(module, tree):
     for node in tree.body:
         if not isinstance(node, ast.ClassDef):
             continue
-        bases = [base for base in bases_beside(getattr(module, node.name)) if base.__module__.startswith("transformers.")]
+        bases = [
+            base for base in bases_beside(getattr(module, node.name)) if base.__module__.startswith("transformers.")
+        ]
         theirs = {name for base in bases for name in vars(base) if PRIVATE.fullmatch(name)}
         inherited |= theirs
         overridden |= theirs & uses_and_definitions(node)[1]
@@ -114,8 +121,7 @@ def private_names_by_file():
     scans = {path: uses_and_definitions(tree) for path, tree in trees.items()}
     ours = set().union(*(defined for _, defined in scans.values()))
     listed = {name for _, name in pairs(MEMBERS) + pairs(MENTIONS)}
-    # torch's, a named tuple's, and the end of a layer's name.
-    of_others = {*dir(torch.nn.Module()), "_asdict", "_fields", "_replace", "_proj"}
+    of_others = {*dir(torch.nn.Module()), *OF_OTHER_LIBRARIES}
     foreign = (names_in_transformers() - ours - of_others) | listed
 
     modules = {}

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICES, assert_close, count_calls, parse_checkpoints, picture, scattered_mask
+from support import DEVICES, Operations, assert_close, count_calls, parse_checkpoints, picture, scattered_mask
 from support.parse_checkpoints import IDS
 from transformers import BitsAndBytesConfig, DynamicCache, GenerationConfig, LogitsProcessorList
 
@@ -275,3 +275,11 @@ def test_a_new_model_has_every_tensor_initialised():
     finally:
         torch.use_deterministic_algorithms(False)
     assert [name for name, tensor in model.state_dict().items() if not tensor.isfinite().all()] == []
+
+
+def test_the_choice_of_attention_reaches_the_decoder(model, prepare):
+    want = model(**prepare()).logits
+    model.set_attn_implementation("eager")
+    with Operations() as operations:
+        assert_close(model(**prepare()).logits, want)
+    assert not any("scaled_dot_product" in str(function) for function, _ in operations.calls)

@@ -108,7 +108,9 @@ class ModelParser(Parser):
         inputs = self._processor([image], DEFAULT_PROMPT, return_tensors="pt", max_image_pixels=pixels)
         inputs = inputs.to(self._model.device)
         # The checkpoint forces an end token at the limit, which would hide that the page was cut off.
-        output = self._model.generate(**inputs, **self._options, forced_eos_token_id=None, return_dict_in_generate=True)
+        options = self._options | {"forced_eos_token_id": None, "return_dict_in_generate": self._may_speculate()}
+        output = self._model.generate(**inputs, **options)
+        sequences = getattr(output, "sequences", output)
         stats = getattr(output, "draft_stats", None)
         if stats:
             self._draft_tokens += stats.drafted
@@ -116,12 +118,19 @@ class ModelParser(Parser):
 
         tokenizer = self._processor.tokenizer
         prompt_length = inputs["input_ids"].shape[1]
-        ids = output.sequences[0, prompt_length:].tolist()
+        ids = sequences[0, prompt_length:].tolist()
         has_ended = ids[-1:] == [tokenizer.eos_token_id]
         if has_ended:
             ids.pop()
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return Transcript(text, cut_off=not has_ended)
+
+    def _may_speculate(self) -> bool:
+        """Only then is the whole result worth asking for. It holds the cache, which costs a GPU a wait a token."""
+        from nemotron_h_vl.parse.generation import speculates_by_default
+
+        use_mtp: bool | None = self._options.get("use_mtp", self._model.generation_config.use_mtp)
+        return speculates_by_default(self._model.lm_head) if use_mtp is None else use_mtp
 
 
 class ServerParser(Parser):

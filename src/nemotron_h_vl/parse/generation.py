@@ -25,6 +25,10 @@ PUBLISHED_SETTINGS = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced
 SPECULATES_BY_DEFAULT = {("cpu", torch.float32)}
 
 
+def speculates_by_default(head: nn.Linear) -> bool:
+    return (head.weight.device.type, head.weight.dtype) in SPECULATES_BY_DEFAULT
+
+
 class ContextEnd(StoppingCriteria):
     """Each page leaves its own room for text."""
 
@@ -140,8 +144,7 @@ class ParseGenerationMixin(DecodingMixin):
         }
         unmet = [need for need, is_met in needs.items() if not is_met]
         if use_mtp is None:
-            table = self.lm_head.weight
-            return not unmet and (table.device.type, table.dtype) in SPECULATES_BY_DEFAULT
+            return not unmet and speculates_by_default(self.lm_head)
         if use_mtp and unmet:
             raise ValueError(f"use_mtp=True needs {unmet[0]}.")
         return use_mtp
