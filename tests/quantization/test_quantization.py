@@ -18,7 +18,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.checkpoints import loading
 from nemotron_h_vl.cli.main import main
-from nemotron_h_vl.quantization import linear
+from nemotron_h_vl.ops import packed_backends, packed_torch
 from nemotron_h_vl.quantization.linear import PackedLinear
 
 LAYERS = "language_model.backbone.layers"
@@ -69,7 +69,7 @@ def test_every_code_has_its_value():
 @both_formats
 @pytest.mark.parametrize("shape", [(1,), (2, 5)])
 def test_products_and_gradients_in_blocks_keep_no_decoded_weights(algorithm, shape, monkeypatch):
-    monkeypatch.setattr(linear, "CPU_BLOCK", 7 * 32)
+    monkeypatch.setattr(packed_torch, "CPU_BLOCK", 7 * 32)
     torch.manual_seed(0)
     tensors, decoded = quantize(torch.randn(45, 32), algorithm)
     bias, x, saved = torch.randn(45), torch.randn(*shape, 32, requires_grad=True), []
@@ -286,7 +286,7 @@ def test_a_packed_layer_warns_once_on_a_gpu_and_runs_in_a_cuda_graph(algorithm):
     torch.manual_seed(0)
     tensors, decoded = quantize(torch.randn(48, 64), algorithm)
     layer, x = make_layer(tensors, 64).to("cuda", torch.bfloat16), torch.zeros(1, 1, 64).to("cuda", torch.bfloat16)
-    linear._warn_of_slowness.cache_clear()
+    packed_backends._warn_of_slowness.cache_clear()
     with pytest.warns(UserWarning, match="slower than bfloat16") as caught:
         layer(x), layer(x)
     assert sum("slower" in str(warning.message) for warning in caught) == 1

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemotron_h_vl.quantization.linear import GROUP
+from nemotron_h_vl.ops.packed_torch import GROUP
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
