@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> None:
         chat = Conversation(model, processor)
         chat.ask(QUESTION, images=photograph(), max_new_tokens=1)
         chat.messages[-1]["content"] = ANSWER
-        fresh_chat = Conversation(model, processor, chat.messages)
+        # A new part, since the conversation's own keeps its tiles.
+        content = [{"type": "image", "image": photograph()}, {"type": "text", "text": QUESTION}]
+        fresh_chat = Conversation(model, processor, [{"role": "user", "content": content}, chat.messages[-1]])
         cached_wait, cached_positions = ask_again(chat)
         fresh_wait, fresh_positions = ask_again(fresh_chat)
         rounds.append([cached_wait, fresh_wait])

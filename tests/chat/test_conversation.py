@@ -3,35 +3,15 @@
 import pytest
 import torch
 from jinja2 import TemplateError
-from support import assert_close, chat_inputs, clip, count_calls, picture, says
+from support import assert_close, checkpoints, clip, count_calls, picture, says
+from support.conversations import Recorder, checked
+from support.dictation import dictated
 from support.video_samples import write_video
 
 from nemotron_h_vl import Conversation
 from nemotron_h_vl.chat.replies import split_tool_calls
 from nemotron_h_vl.decoding.generation import _can_take_an_extra_step
 from nemotron_h_vl.media.video_files import VideoFile
-
-
-class Recorder(list):
-    """A logits processor that keeps what it sees."""
-
-    def __call__(self, ids, scores):
-        self.append(scores.clone())
-        return scores
-
-
-def checked(chat, *content, think=None, **arguments):
-    """Ask, or without content reply, and compare the logits with those of a fresh run."""
-    got, want, short = Recorder(), Recorder(), {"max_new_tokens": 5}
-    speak = chat.ask if content else chat.reply
-    reply = speak(*content, think=think, logits_processor=[got], **short, **arguments)
-    history = chat.messages[:-1] + [says("system", "/think")] * bool(think)  # the template reads it, and drops it
-    inputs = chat_inputs(chat.processor, history, tools=chat.tools, **chat.options).to(chat.model.device)
-    settings = {name: value for name, value in arguments.items() if name not in ("images", "videos")}
-    tokens = chat.model.generate(**inputs, **short, **settings, logits_processor=[want])[0, reply.prompt_tokens :]
-    assert_close(torch.stack(got), torch.stack(want))
-    assert (reply.reasoning if think else reply.answer) == chat.processor.decode(tokens).strip()
-    return reply
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -52,10 +32,12 @@ def test_every_turn_equals_a_fresh_run_and_reuses_the_turn_before(model, process
 
 def test_a_later_turn_computes_only_what_is_new(model, processor, tmp_path, monkeypatch):
     chat = Conversation(model, processor)
-    chat.ask("First", images=picture(0, 320, 240), videos=write_video(tmp_path / "a.mp4", 30), max_new_tokens=3)
-    monkeypatch.setattr(VideoFile, "read", lambda *_: pytest.fail("decoded again"))
     tower = count_calls(model.vision_model)
     stack = count_calls(model.language_model.backbone.layers[0], lambda hidden: hidden.shape[1])
+    chat.ask("First", images=picture(0, 320, 240), videos=write_video(tmp_path / "a.mp4", 30), max_new_tokens=3)
+    monkeypatch.setattr(VideoFile, "read", lambda *_: pytest.fail("decoded again"))
+    tower.clear()
+    stack.clear()
     reply = chat.ask("Second", images=picture(1, 9, 9), max_new_tokens=1)
     assert (tower, sum(stack)) == ([1], reply.prompt_tokens - reply.reused_tokens)
     assert reply.reused_tokens > reply.prompt_tokens * 0.7
@@ -77,8 +59,12 @@ def test_a_reply_lets_generate_read_the_stop_flag_late(model, processor, monkeyp
 
 CHANGES = {
     "text": lambda chat, _: chat.messages[0]["content"][-1].update(text="Frist"),
-    "image": lambda chat, _: chat.messages[0]["content"][0]["image"].putpixel((4, 4), (0, 0, 0)),
-    "video file": lambda _, file: write_video(file, list(clip(5, 96, 32, 12))),
+    "image": lambda chat, _: chat.messages[0]["content"][0].update(image=picture(1, 9, 9)),
+    "video": lambda chat, folder: chat.messages[0]["content"][1].update(
+        video=write_video(folder / "b.mp4", list(clip(5, 96, 32, 12)))
+    ),
+    "tile limit": lambda chat, _: setattr(chat.processor, "max_num_tiles", 1),
+    "frame limit": lambda chat, _: setattr(chat.processor, "max_frames", 2),
     "rate": lambda chat, _: setattr(chat.model, "video_pruning_rate", 0.2),
     "tools": lambda chat, _: setattr(chat, "tools", [{"name": "f"}]),
     "all messages": lambda chat, _: chat.messages.clear(),
@@ -88,8 +74,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_any_change_to_what_the_cache_holds_starts_again(model, processor, tmp_path, change):
     chat, file = Conversation(model, processor), write_video(tmp_path / "a.mp4", 12)
-    checked(chat, "First", images=picture(0, 9, 9), videos=file)
-    change(chat, file)
+    checked(chat, "First", images=picture(0, 18, 9), videos=file)
+    change(chat, tmp_path)
     assert checked(chat, "Second").reused_tokens == 0
     assert checked(chat, "Third", video_pruning_rate=0).reused_tokens == 0
 
@@ -138,16 +124,6 @@ def test_a_turn_that_fails_loses_nothing(model, processor):
     checked(chat, "Second")
 
 
-def dictated(processor, text):
-    """Options that make the model write this."""
-    tokens = iter(processor.tokenizer.encode(text))
-
-    def force(ids, scores):
-        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(next(tokens)), 0)
-
-    return {"logits_processor": [force], "max_new_tokens": len(processor.tokenizer.encode(text))}
-
-
 def test_reasoning_answer_and_tool_calls_come_apart_and_go_back_into_the_history(model, processor):
     calls = '<TOOLCALL>[{"name": "add", "arguments": {"to": "é"}}, {"name": "nap", "arguments": {}}]</TOOLCALL>'
     chat = Conversation(model, processor, [says("system", "/think")])
@@ -186,3 +162,42 @@ def test_stop_strings_and_the_generation_configs_length(model, processor):
 def test_a_malformed_call_stays_in_the_answer(text, arguments):
     answer, calls = split_tool_calls(text)
     assert (answer, [call["function"]["arguments"] for call in calls]) == ("" if arguments else text, arguments)
+
+
+def test_an_assistant_model_sees_the_media_of_every_turn(model, processor):
+    """It is the same model, so it is always right if it sees the same."""
+    assistant = checkpoints.make_model()
+    assistant.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0.0)
+    rounds = count_calls(model.language_model.lm_head)
+    chat = Conversation(model, processor)
+    plain = Conversation(model, processor)
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "video_pruning_rate": 0.5}
+    for media in ({"images": picture(0, 130, 60)}, {"videos": clip(1, 64, 64, 4)}, {}):
+        want = plain.ask("This?", **media, **options)
+        rounds.clear()
+        assert chat.ask("This?", **media, **options, assistant_model=assistant) == want
+        assert len(rounds) == 4  # the history, the generation prompt, and twice six tokens
+
+
+def test_the_generation_config_may_switch_the_cache_off_and_set_the_pruning_rate(model, processor):
+    video = clip(1, 64, 64, 4)
+    want = Recorder()
+    got = Recorder()
+    Conversation(model, processor).ask(
+        "?", videos=video, video_pruning_rate=0, logits_processor=[want], max_new_tokens=3
+    )
+    model.generation_config.use_cache = False
+    model.config.llm_config.use_cache = False
+    model.generation_config.video_pruning_rate = 0
+    Conversation(model, processor).ask("?", videos=video, logits_processor=[got], max_new_tokens=3)
+    assert_close(torch.stack(got), torch.stack(want))
+
+
+@pytest.mark.parametrize("sanitize", [None, False])
+def test_a_placeholder_that_the_model_writes_is_text(model, processor, sanitize):
+    written = 'See <image>.\n\n<TOOLCALL>[{"name": "f", "arguments": {"html": "<video>"}}]</TOOLCALL>'
+    chat = Conversation(model, processor, sanitize_control_tokens=sanitize)
+    reply = chat.ask("This?", images=picture(0, 9, 9), **dictated(processor, written))
+    assert (reply.answer, len(reply.tool_calls)) == ("See <image>.", 1)
+    escaping = Conversation(model, processor, chat.messages)
+    assert chat.ask("And?", max_new_tokens=5).answer == checked(escaping, "And?").answer

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import assert_close, picture
+from support import PeakMemory, assert_close, picture
 
 from nemotron_h_vl import NemotronNanoVLV2ImageProcessor
 from nemotron_h_vl.nano.tiling import choose_grid
@@ -63,3 +63,21 @@ def test_counts_equal_what_is_made_and_no_image_beats_the_largest(processor, lim
         made = processor(Image.new("RGB", size), "<image>").input_ids[0].count(processor.image_token_id)
         assert made == processor.count_image_tokens(*size) <= processor.count_image_tokens(*largest)
     assert processor.count_image_tokens(*processor.largest_image_size(3), max_num_tiles=3) == 16
+
+
+def test_the_tiles_of_a_batch_are_not_held_twice():
+    images = [picture(seed, 160, 120) for seed in range(5)]
+    with PeakMemory() as memory:
+        pixels = NemotronNanoVLV2ImageProcessor(image_size=64)(images, return_tensors="pt").pixel_values
+    assert memory.peak <= 1.2 * pixels.nbytes
+
+
+def test_a_page_whose_grid_changes_when_exif_turns_it():
+    image_processor = NemotronNanoVLV2ImageProcessor(image_size=32)
+    upright = [picture(0, 210, 297), picture(1, 30, 30), picture(2, 297, 210)]
+    stored = [image.transpose(Image.Transpose.ROTATE_90) for image in upright]
+    for image in stored:
+        image.getexif()[0x0112] = 6
+    got = image_processor(stored)
+    assert got.num_patches == [7, 1, 13]
+    assert torch.equal(got.pixel_values, image_processor(upright).pixel_values)

@@ -1,13 +1,15 @@
 """A chat that computes only what each turn adds."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BatchFeature, GenerationConfig
+from transformers import GenerationConfig
 
+from nemotron_h_vl.chat.kept_media import keep_media
+from nemotron_h_vl.chat.media_decoder import MediaDecoder
 from nemotron_h_vl.chat.prefix_cache import History, PrefixCache
 from nemotron_h_vl.chat.reasoning import with_flag
 from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls
@@ -17,10 +19,9 @@ from nemotron_h_vl.media.images import Images, each_image
 from nemotron_h_vl.media.videos import Videos, each_video
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
-from nemotron_h_vl.nano.video_processing import TileCache
 from nemotron_h_vl.prompts.chat_templates import Tool
-from nemotron_h_vl.prompts.messages import GivenMessage, Part, text_part
-from nemotron_h_vl.prompts.options import MEDIA_KEYS, MEDIA_OPTIONS
+from nemotron_h_vl.prompts.messages import GivenMessage, Part, copy_message, text_part
+from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
 
 TURN_TOKEN = "<SPECIAL_11>"
 MAX_ANSWER_TOKENS = 1024
@@ -32,7 +33,8 @@ class Conversation:
     """Holds `messages`, which the caller may edit, and answers as a fresh run on all of them would.
 
     The template rewrites the model's own turns, and a recurrent state cannot be rolled back. So the cache is kept from
-    just before the generation prompt, and each answer is generated on a copy.
+    just before the generation prompt, and each answer is generated on a copy. An image or a video is decoded once,
+    in the turn that first sees it, and its part of the message keeps the tiles.
 
     `think` switches reasoning; with None, the flags in the messages do. `options` are those of the processor.
     """
@@ -57,7 +59,6 @@ class Conversation:
         self.think = think
         self.options = options
         self._prefix_cache = PrefixCache()
-        self._tile_cache: TileCache = {}
 
     def ask(
         self, content: str | Sequence[Part], *, images: Images = None, videos: Videos = None, **options: Any
@@ -75,26 +76,21 @@ class Conversation:
         return self._continue([], **options)
 
     @torch.no_grad()
-    def _continue(
-        self,
-        added: list[GivenMessage],
-        think: bool | None = None,
-        video_pruning_rate: float | None = None,
-        **options: Any,
-    ) -> Reply:
+    def _continue(self, added: list[GivenMessage], think: bool | None = None, **options: Any) -> Reply:
         self._check_options(options)
         if think is None:
             think = self.think
-        if video_pruning_rate is None:
-            video_pruning_rate = self.model.video_pruning_rate
-        pruning_rate = check_pruning_rate(video_pruning_rate)
+        forward_options = self._forward_options(options)
 
-        inputs = self._encode(with_flag([*self.messages, *added], think))
-        ids = inputs["input_ids"][0]
-        media = {key: inputs[key] for key in MEDIA_KEYS if key in inputs}
-        history = History(ids[: self._start_of_generation_prompt(ids)], media, pruning_rate)
+        decoder = MediaDecoder(self.processor, self.options)
+        kept = keep_media([*self.messages, *added], decoder, self.options.get("video_metadata"))
+        ids = self._encode(with_flag(kept.for_processor, think))
+        history = History(ids[: self._start_of_generation_prompt(ids)], kept.images, kept.videos, forward_options)
         cache, reused = self._prefix_cache.advance(self.model, history)
 
+        options |= forward_options
+        if options.get("assistant_model") is not None:  # which has no cache of the history
+            options |= history.media()
         thinking = self._opens_reasoning(ids)
         tokens = self._generate(ids, copy.deepcopy(cache), thinking, options)
         finished = tokens[-1] in self._stop_ids(options)
@@ -102,7 +98,7 @@ class Conversation:
         reasoning, rest = split_reasoning(text, thinking)
         answer, tool_calls = split_tool_calls(rest)
         reply = Reply(answer, reasoning, tool_calls, finished, prompt_tokens=len(ids), reused_tokens=reused)
-        self.messages += [*added, reply.as_message()]
+        self.messages[:] = [*kept.messages, reply.as_message()]
         return reply
 
     def _generation_config(self, options: dict[str, Any]) -> GenerationConfig:
@@ -117,18 +113,40 @@ class Conversation:
         if replies > 1:
             raise ValueError("A conversation has one reply to each message, so num_return_sequences must be 1.")
 
-    def _encode(self, messages: Sequence[GivenMessage]) -> BatchFeature:
-        inputs: BatchFeature = self.processor.apply_chat_template(
+    def _forward_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options of `generate` that change what the history computes."""
+        rates = (
+            options.get("video_pruning_rate"),
+            getattr(self._generation_config(options), "video_pruning_rate", None),
+            self.model.video_pruning_rate,
+        )
+        rate = next(rate for rate in rates if rate is not None)
+        forward_options: dict[str, Any] = {"video_pruning_rate": check_pruning_rate(rate)}
+        if options.get("adapter_names") is not None:
+            forward_options["adapter_names"] = copy.copy(options["adapter_names"])
+        return forward_options
+
+    def _encode(self, messages: Sequence[GivenMessage]) -> Tensor:
+        options = {name: value for name, value in self.options.items() if name != "video_metadata"}  # already applied
+        if options.get("sanitize_control_tokens") is False:
+            messages = [self._without_written_placeholders(message) for message in messages]
+        ids: Tensor = self.processor.apply_chat_template(
             messages,
             tools=self.tools,
             add_generation_prompt=True,
             tokenize=True,
-            return_dict=True,
             return_tensors="pt",
-            _tile_cache=self._tile_cache,
-            **self.options,
+            _skip_pixels=True,
+            **options,
         )
-        return inputs
+        return ids[0]
+
+    def _without_written_placeholders(self, message: GivenMessage) -> GivenMessage:
+        """The caller may place images with `<image>`, but one that the model wrote is text."""
+        fields = copy_message(message)
+        if fields["role"] != "assistant":
+            return message
+        return {name: _map_strings(value, self.processor._escape_placeholders) for name, value in fields.items()}
 
     def _start_of_generation_prompt(self, ids: Tensor) -> int:
         """With a template that has no turn token, it is the last id: `generate` needs one that is not cached."""
@@ -144,7 +162,7 @@ class Conversation:
     def _generate(self, ids: Tensor, cache: NemotronHCache, thinking: bool, options: dict[str, Any]) -> list[int]:
         """The new tokens. The cache is given away: a GPU may then start a step before the last one's token is read."""
         config = self._generation_config(options)
-        defaults: dict[str, Any] = {}
+        defaults: dict[str, Any] = {"use_cache": True}  # training often leaves it off in the generation config
         if options.get("stop_strings") or config.stop_strings:
             defaults["tokenizer"] = self.processor.tokenizer
         if not (options.get("max_length") or config.max_length or config.max_new_tokens):
@@ -162,3 +180,13 @@ class Conversation:
             or self.model.generation_config.eos_token_id
         )
         return torch.as_tensor(one_or_several or []).flatten().tolist()
+
+
+def _map_strings(value: object, change: Callable[[str], str]) -> object:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value

@@ -1,35 +1,53 @@
 """Keep the cache of a conversation's history, so that a longer history costs only what it adds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nemotron_h_vl.chat.model_state import model_state
 from nemotron_h_vl.hybrid.cache import NemotronHCache
+from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 
 
 class History(NamedTuple):
-    """Everything that a cache is computed from."""
+    """Everything that a cache is computed from, apart from the model."""
 
     ids: Tensor  # (length,)
-    media: Mapping[str, Tensor]  # the processor's outputs for images and videos
-    pruning_rate: float
+    images: Sequence[Tiled]
+    videos: Sequence[Tiled]
+    options: Mapping[str, object]  # of `forward`
 
     def starts_with(self, prefix: "History") -> bool:
-        if self.pruning_rate != prefix.pruning_rate or not _starts_with(self.ids, prefix.ids):
+        if self.options != prefix.options or not torch.equal(self.ids[: len(prefix.ids)], prefix.ids):
             return False
-        return all(key in self.media and _starts_with(self.media[key], prefix.media[key]) for key in prefix.media)
+        return _starts_with(self.images, prefix.images) and _starts_with(self.videos, prefix.videos)
+
+    def after(self, prefix: "History") -> "History":
+        images = self.images[len(prefix.images) :]
+        videos = self.videos[len(prefix.videos) :]
+        return History(self.ids[len(prefix.ids) :], images, videos, self.options)
+
+    def media(self) -> dict[str, Tensor]:
+        """As the processor returns them."""
+        media = {}
+        if self.images:
+            media["pixel_values"], media["num_patches"] = _join(self.images)
+        if self.videos:
+            media["pixel_values_videos"], media["video_num_frames"] = _join(self.videos)
+        return media
 
 
 class Snapshot(NamedTuple):
     cache: NemotronHCache
     history: History
+    model_state: object
 
 
 class PrefixCache:
-    """A recurrent state cannot be rolled back, so any change to the earlier history starts a new cache."""
+    """A recurrent state cannot be rolled back, so a change to the earlier history or the model starts a new cache."""
 
     def __init__(self) -> None:
         self._snapshot: Snapshot | None = None
@@ -39,21 +57,29 @@ class PrefixCache:
         # Let go of it first: the cache changes in place, and an error would leave it half changed.
         snapshot = self._snapshot
         self._snapshot = None
-        if snapshot is None or not history.starts_with(snapshot.history):
-            nothing = History(history.ids[:0], {}, history.pruning_rate)
-            snapshot = Snapshot(NemotronHCache(model.config), nothing)
+        if snapshot and history.starts_with(snapshot.history) and snapshot.model_state == model_state(model):
+            _extend(snapshot.cache, model, history.after(snapshot.history))
+            self._snapshot = snapshot._replace(history=history)
+            return snapshot.cache, len(snapshot.history.ids)
 
-        reused = len(snapshot.history.ids)
-        if len(history.ids) > reused:
-            new_ids = history.ids[None, reused:].to(model.device)
-            new_media = {}
-            for key, tensor in history.media.items():
-                cached = len(snapshot.history.media.get(key, ()))
-                new_media[key] = tensor[cached:]
-            model(new_ids, **new_media, video_pruning_rate=history.pruning_rate, cache=snapshot.cache, logits_to_keep=1)
-        self._snapshot = Snapshot(snapshot.cache, history)
-        return snapshot.cache, reused
+        del snapshot  # the new cache may need its memory
+        cache = NemotronHCache(model.config)
+        _extend(cache, model, history)
+        self._snapshot = Snapshot(cache, history, model_state(model))  # only now: layers set things up on first use
+        return cache, 0
 
 
-def _starts_with(tensor: Tensor, prefix: Tensor) -> bool:
-    return torch.equal(tensor[: len(prefix)], prefix)
+def _extend(cache: NemotronHCache, model: NemotronH_Nano_VL_V2, new: History) -> None:
+    if len(new.ids):
+        model(new.ids[None].to(model.device), **new.media(), **new.options, cache=cache, logits_to_keep=1)
+
+
+def _starts_with(items: Sequence[Tiled], prefix: Sequence[Tiled]) -> bool:
+    pairs = zip(items, prefix, strict=False)
+    return len(items) >= len(prefix) and all(new is old or torch.equal(new.tiles, old.tiles) for new, old in pairs)
+
+
+def _join(items: Sequence[Tiled]) -> tuple[Tensor, Tensor]:
+    """All the tiles, and how many each item has."""
+    tiles = items[0].tiles if len(items) == 1 else torch.cat([item.tiles for item in items])
+    return tiles, torch.tensor([len(item) for item in items])

@@ -16,6 +16,7 @@ from nemotron_h_vl.media.files import FileSource, MediaFile, is_file_source
 from nemotron_h_vl.media.image_arrays import channels_last, to_rgb
 from nemotron_h_vl.media.image_viewing import as_shown
 from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.tiled import Tiled, is_tiled
 
 # Pillow runs Ghostscript for the first, and can only recognise the second.
 SKIPPED_FORMATS = ("EPS", "MPEG")
@@ -26,7 +27,7 @@ TIFF_PREVIEW_OR_MASK = 0b101
 PILLOW_LIMIT_LOCK = threading.RLock()
 
 ImageSource: TypeAlias = Image.Image | np.ndarray | Tensor | FileSource
-Images: TypeAlias = ImageSource | Sequence["Images"] | None
+Images: TypeAlias = ImageSource | Tiled | Sequence["Images"] | None
 
 
 def each_image(images: Images) -> Iterator[ImageSource]:
@@ -84,6 +85,10 @@ class Picture:
             if image is None:
                 raise OSError("it is not an image in a format that Pillow reads")
             yield image
+
+
+def open_images(images: Images, limits: Limits) -> list[Picture | Tiled]:
+    return [image if is_tiled(image) else Picture(image, limits) for image in each_image(images)]
 
 
 @contextmanager

@@ -14,13 +14,14 @@ from torch import Tensor
 from nemotron_h_vl.media.files import FileSource, MediaFile, is_data_url, is_file_source, is_stream, is_url, local_path
 from nemotron_h_vl.media.images import ImageSource, Picture, identify
 from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.tiled import Tiled, is_tiled
 from nemotron_h_vl.media.video_files import VideoFile
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES, frame_paths
 from nemotron_h_vl.media.video_sampling import Metadata, Sampling
 
 # A file, a folder of frames, a list of frames or a four-axis array.
 VideoSource: TypeAlias = FileSource | Sequence[ImageSource] | np.ndarray | Tensor
-Videos: TypeAlias = VideoSource | Sequence["Videos"] | None
+Videos: TypeAlias = VideoSource | Tiled | Sequence["Videos"] | None
 
 
 class Video:
@@ -54,13 +55,16 @@ class Video:
         return enumerate(Picture(frame, self.limits).read() for frame in self.frames)
 
 
-def sample_videos(videos: Videos, metadata: object, sampling: Sampling, limits: Limits) -> list[Video]:
+def sample_videos(videos: Videos, metadata: object, sampling: Sampling, limits: Limits) -> list[Video | Tiled]:
     """`metadata` has a `VideoMetadata`, a dict or None for each video, and may be nested as the videos are."""
     sources = list(each_video(videos))
-    entries = [None] * len(sources) if metadata is None else list(_each_metadata(metadata))
+    entries = [None] * len(sources) if metadata is None else list(each_metadata(metadata))
     if len(entries) != len(sources):
         raise ValueError(f"video_metadata describes {len(entries)} video(s), but there are {len(sources)}.")
-    return [Video(source, entry, sampling, limits) for source, entry in zip(sources, entries, strict=True)]
+    sampled: list[Video | Tiled] = []
+    for source, entry in zip(sources, entries, strict=True):
+        sampled.append(source if is_tiled(source) else Video(source, entry, sampling, limits))
+    return sampled
 
 
 def each_video(videos: Videos) -> Iterator[VideoSource]:
@@ -86,7 +90,7 @@ def is_video(value: object) -> bool:
     """Whether this is one video, and not a list of them."""
     if isinstance(value, list | tuple):
         return bool(value) and all(_is_frame(item) for item in value)
-    return is_file_source(value) or getattr(value, "ndim", None) == 4
+    return is_file_source(value) or is_tiled(value) or getattr(value, "ndim", None) == 4
 
 
 def _is_frame(value: object) -> bool:
@@ -115,10 +119,10 @@ def _is_name_of_frame(name: str) -> bool:
     return path.lower().endswith(FRAME_SUFFIXES)
 
 
-def _each_metadata(metadata: object) -> Iterator[Metadata | None]:
+def each_metadata(metadata: object) -> Iterator[Metadata | None]:
     if isinstance(metadata, list | tuple):
         for item in metadata:
-            yield from _each_metadata(item)
+            yield from each_metadata(item)
     elif metadata is None or isinstance(metadata, Mapping):
         yield metadata
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, cast
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from nemotron_h_vl.hf.remote_code import SavesCode
-from nemotron_h_vl.media.images import Images, Picture, each_image
+from nemotron_h_vl.media.images import Images, Picture, open_images
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
+from nemotron_h_vl.media.tiled import Tiled, is_tiled
 from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
 
 if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
@@ -114,48 +115,72 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
     ) -> BatchFeature:
         """`pixel_values` (tiles, 3, size, size) for all images, and `num_patches`, the number of tiles of each."""
         limits = self.limits(max_num_tiles=max_num_tiles, **other_limits)
-        pictures = [Picture(image, limits) for image in each_image(images)]
+        pictures = open_images(images, limits)
         if not pictures:
             raise ValueError("There are no images to process.")
         total = sum(self.fewest_tiles(picture, limits) for picture in pictures)
         limits.enforce("max_total_tiles", total, f"The images make {total:,} tiles", "lower max_num_tiles")
         return BatchFeature(self.tile_pictures(pictures, limits), tensor_type=return_tensors)
 
-    def fewest_tiles(self, picture: Picture, limits: Limits) -> int:
+    def fewest_tiles(self, picture: Picture | Tiled, limits: Limits) -> int:
         """Whichever way EXIF turns it: some formats tell only once they are decoded."""
-        width, height = picture.size
-        upright = choose_grid(width, height, self.image_size, limits.max_num_tiles)
+        return min(self._tile_counts(picture, limits))
+
+    def _tile_counts(self, picture: Picture | Tiled, limits: Limits) -> tuple[int, int]:
+        """As it is stored, and turned by a quarter."""
+        if is_tiled(picture):
+            return len(picture), len(picture)
+        width, height = cast(Picture, picture).size
+        stored = choose_grid(width, height, self.image_size, limits.max_num_tiles)
         turned = choose_grid(height, width, self.image_size, limits.max_num_tiles)
-        return min(upright.count_tiles(self.use_thumbnail), turned.count_tiles(self.use_thumbnail))
+        return stored.count_tiles(self.use_thumbnail), turned.count_tiles(self.use_thumbnail)
 
-    def tile_pictures(self, pictures: Sequence[Picture], limits: Limits) -> dict[str, Any]:
-        tiles = [self.cut_tiles(picture.read(), limits.max_num_tiles) for picture in pictures]
-        return {"pixel_values": torch.cat(tiles), "num_patches": [len(each) for each in tiles]}
+    def tile_pictures(self, pictures: Sequence[Picture | Tiled], limits: Limits) -> dict[str, Any]:
+        """The tiles are cut straight into the result, so that they are not held twice."""
+        expected = [self._tile_counts(picture, limits)[0] for picture in pictures]
+        all_tiles = self.empty_tiles(sum(expected))
+        pieces = []
+        for picture, room in zip(pictures, all_tiles.split(expected), strict=True):
+            if is_tiled(picture):
+                pieces.append(room.copy_(picture.tiles))
+            else:
+                pieces.append(self.cut_tiles(cast(Picture, picture).read(), limits.max_num_tiles, room))
+        counts = [len(piece) for piece in pieces]
+        if counts != expected:  # EXIF turned an image whose shape lies at the border between two grids
+            all_tiles = torch.cat(pieces)
+        return {"pixel_values": all_tiles, "num_patches": counts}
 
-    def cut_tiles(self, rgb: np.ndarray, max_tiles: int) -> Tensor:
-        """(height, width, 3) -> normalised (tiles, 3, size, size), a channel at a time to spare memory."""
+    def cut_tiles(self, rgb: np.ndarray, max_tiles: int, room: Tensor | None = None) -> Tensor:
+        """(height, width, 3) -> normalised (tiles, 3, size, size), a channel at a time to spare memory.
+
+        They are written into `room` if that has the right length.
+        """
         height, width, _ = rgb.shape
         grid = choose_grid(width, height, self.image_size, max_tiles)
+        total = grid.count_tiles(self.use_thumbnail)
+        tiles = room if room is not None and len(room) == total else self.empty_tiles(total)
         count = grid.columns * grid.rows
-        tiles = self.empty_tiles(grid.count_tiles(self.use_thumbnail))
+        plane = np.empty((height, width), np.float32)
         for channel, (mean, std) in enumerate(zip(self.norm_mean, self.norm_std, strict=True)):
-            plane = torch.from_numpy(rgb[..., channel].astype(np.float32, order="C"))
+            plane[...] = rgb[..., channel]
             if rgb.dtype == np.uint8:
                 plane /= 255
-            tiles[:count, channel] = self._resize(plane, grid)
-            if len(tiles) > count:  # the thumbnail
-                tiles[count:, channel] = self._resize(plane, Grid(1, 1))
+            self._resize_into(tiles[:count, channel], plane, grid)
+            if total > count:  # the thumbnail
+                self._resize_into(tiles[count:, channel], plane, Grid(1, 1))
             tiles[:, channel].sub_(mean).div_(tiles.new_tensor([std]))
         return tiles
 
     def empty_tiles(self, count: int) -> Tensor:
         return torch.empty(count, 3, self.image_size, self.image_size, dtype=torch.float32, device="cpu")
 
-    def _resize(self, plane: Tensor, grid: Grid) -> Tensor:
+    def _resize_into(self, tiles: Tensor, plane: np.ndarray, grid: Grid) -> None:
         """As published: in float32, and neither rounded nor clamped, so values overshoot [0, 1]."""
         size = (grid.rows * self.image_size, grid.columns * self.image_size)
-        resized = F.interpolate(plane[None, None], size, mode="bicubic", antialias=True, align_corners=False)
-        return rearrange(resized, "1 1 (r y) (q x) -> (r q) y x", r=grid.rows, q=grid.columns)
+        image = torch.from_numpy(plane)[None, None]
+        resized = F.interpolate(image, size, mode="bicubic", antialias=True, align_corners=False)
+        by_place = tiles.unflatten(0, (grid.rows, grid.columns))
+        by_place.copy_(rearrange(resized, "1 1 (r y) (q x) -> r q y x", r=grid.rows, q=grid.columns))
 
     def count_image_tokens(self, width: int, height: int, max_num_tiles: int | None = None) -> int:
         width = positive_integer("width", width)

@@ -9,8 +9,9 @@ from typing import Any, cast
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from nemotron_h_vl.hf.remote_code import SavesCode
-from nemotron_h_vl.media.images import Images, Picture, each_image
+from nemotron_h_vl.media.images import Images, Picture, open_images
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
+from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.media.video_sampling import Sampling
 from nemotron_h_vl.media.videos import Video, Videos, each_video, sample_videos
 from nemotron_h_vl.nano.image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor
@@ -23,10 +24,10 @@ from nemotron_h_vl.nano.tokens import (
     prepare_tokenizer,
     token_id,
 )
-from nemotron_h_vl.nano.video_processing import TileCache, tile_videos, video_text
+from nemotron_h_vl.nano.video_processing import tile_videos, video_text
 from nemotron_h_vl.nano.vllm_video import VllmSampling
 from nemotron_h_vl.prompts.chat_templates import TemplateCall, Tool, choose_template
-from nemotron_h_vl.prompts.control_tokens import ControlTokens, tokenize
+from nemotron_h_vl.prompts.control_tokens import BREAK, ControlTokens, tokenize
 from nemotron_h_vl.prompts.loading import load_with_settings
 from nemotron_h_vl.prompts.messages import Chat, GivenChat, is_batch, read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS, flatten_options, split_template_keywords
@@ -120,7 +121,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         return_dict: bool = False,
         processor_kwargs: dict[str, Any] | None = None,
         sanitize_control_tokens: bool | None = None,
-        _tile_cache: TileCache | None = None,
+        _skip_pixels: bool = False,
         **kwargs: Any,
     ) -> Any:
         """As in transformers, but with `tokenize=True` a control token in a message is escaped: it stays plain text.
@@ -158,7 +159,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         prompts = call.render(chats, self.tokenizer, escaped)
         images = [chat.images for chat in chats]
         videos = [_videos_of(chat) for chat in chats]
-        output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _tile_cache)
+        output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _skip_pixels)
         return output if return_dict else output["input_ids"]
 
     def _process(
@@ -168,30 +169,43 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         videos: Videos,
         options: dict[str, Any],
         assistant_masks: bool = False,
-        tile_cache: TileCache | None = None,
+        skip_pixels: bool = False,
     ) -> BatchFeature:
-        """Everything is counted and checked against the limits before anything is decoded."""
+        """Everything is counted and checked against the limits before anything is decoded.
+
+        `skip_pixels` is for a caller whose media are all `Tiled`, and who needs no second copy of the tiles.
+        """
         limits, sampling = self._take_media_options(options)
         metadata = options.pop("video_metadata", None)
         return_tensors = options.pop("return_tensors", None)
         if prompts:
             check_image_placeholders(prompts, IMAGE_TOKEN, images)
             check_video_placeholders(prompts, VIDEO_TOKEN, videos)
-        pictures = [Picture(image, limits) for image in each_image(images)]
+        pictures = open_images(images, limits)
         clips = sample_videos(videos, metadata, sampling, limits)
         if not (prompts or pictures or clips):
             raise ValueError("There is no text, image or video to process.")
         self._check_size(prompts, pictures, clips, limits, is_truncated=bool(options.get("truncation")))
 
-        output = self.image_processor.tile_pictures(pictures, limits) if pictures else {}
+        output: dict[str, Any] = {}
+        if skip_pixels:
+            output["num_patches"] = [len(cast(Tiled, picture)) for picture in pictures]
+        elif pictures:
+            output = self.image_processor.tile_pictures(pictures, limits)
         if prompts:
             prompts = self._expand(prompts, output.get("num_patches", []), clips)
             options.setdefault("padding", return_tensors is not None)
             output = self._tokenize(prompts, options, assistant_masks, limits) | output
-        if clips:
-            output["pixel_values_videos"] = tile_videos(clips, self.image_processor, tile_cache)
+        if clips and not skip_pixels:
+            output["pixel_values_videos"] = tile_videos(clips, self.image_processor)
             output["video_num_frames"] = [len(clip) for clip in clips]
         return BatchFeature(output, tensor_type=return_tensors)
+
+    def _escape_placeholders(self, text: str) -> str:
+        """Its `<image>` and `<video>` stay plain text, even in a call with `sanitize_control_tokens=False`."""
+        for token in (IMAGE_TOKEN, VIDEO_TOKEN):
+            text = text.replace(token, token[:-1] + BREAK + token[-1])
+        return text
 
     def _take_media_options(self, options: dict[str, Any]) -> tuple[Limits, Sampling]:
         """Removes from `options` what it uses."""
@@ -202,7 +216,12 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         return limits, sampling
 
     def _check_size(
-        self, prompts: list[str], pictures: list[Picture], clips: list[Video], limits: Limits, is_truncated: bool
+        self,
+        prompts: list[str],
+        pictures: list[Picture | Tiled],
+        clips: list[Video | Tiled],
+        limits: Limits,
+        is_truncated: bool,
     ) -> None:
         """By lower bounds, which need no decoding or tokenizing."""
         tile_counts = [self.image_processor.fewest_tiles(picture, limits) for picture in pictures]
@@ -220,7 +239,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
                 tokens += len(prompt) // MAX_CHARACTERS_PER_TOKEN
             limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has at least {tokens:,} tokens", SHORTEN)
 
-    def _expand(self, prompts: list[str], tile_counts: Sequence[int], clips: Sequence[Video]) -> list[str]:
+    def _expand(self, prompts: list[str], tile_counts: Sequence[int], clips: Sequence[Video | Tiled]) -> list[str]:
         tokens_per_tile = self.image_processor.num_image_token
         tile_tokens = IMAGE_TOKEN * tokens_per_tile
         frame_tokens = IMAGE_START + VIDEO_TOKEN * tokens_per_tile + IMAGE_END
