@@ -86,6 +86,19 @@ def test_lookup_does_not_copy_the_tokens_of_an_image():
     assert torch.equal(*(model.generate(**inputs, max_new_tokens=20, prompt_lookup_num_tokens=n) for n in (None, 10)))
 
 
+@pytest.mark.parametrize("drafter", ["lookup", "hybrid"])
+def test_the_model_may_write_an_image_token(model, processor, drafter):
+    def write_every_third(ids, scores):
+        token = processor.image_token_id if ids.shape[1] % 3 == 0 else 40
+        return scores.index_fill(1, torch.tensor(token), 1e4)
+
+    options = drafting(drafter) | {"logits_processor": [write_every_third]}
+    inputs = prompt(processor, "image")
+    want = model.generate(**inputs, **plain(options), max_new_tokens=NEW)
+    assert processor.image_token_id in want[0, -NEW:-1]
+    assert torch.equal(model.generate(**inputs, **options, max_new_tokens=NEW), want)
+
+
 def test_an_assistant_of_this_class_sees_the_images_and_keeps_its_cache_right(model, processor):
     """One that is wrong only where a logits processor of its own makes it so is right everywhere else."""
     inputs, assistant = prompt(processor, "image"), blurred(0.0)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemotron_h_vl.decoding.generation import narrow_mask
+from nemotron_h_vl.decoding.rollback import run_reversibly
 from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.hybrid.generation import HybridGenerationMixin
@@ -117,7 +118,11 @@ class NanoGenerationMixin(HybridGenerationMixin):
         cache = inputs.get(CACHE_NAME)
         past = 0 if cache is None else cache.get_seq_length()
         remaining = prompt_end - past
+        embed_tokens: nn.Module = self.language_model.backbone.embeddings
         if prompt_embeds is None or remaining <= 0:
+            if inputs.get("_runner") is run_reversibly:
+                # The model may have written a media token, which among several ids would ask for pixels.
+                inputs["inputs_embeds"] = embed_tokens(inputs.pop("input_ids"))
             return inputs
 
         ids = inputs.pop("input_ids")
@@ -126,7 +131,6 @@ class NanoGenerationMixin(HybridGenerationMixin):
         embeds = prompt_embeds[:, fed]
         generated = ids.shape[1] - embeds.shape[1]
         if generated:
-            embed_tokens: nn.Module = self.language_model.backbone.embeddings
             embeds = torch.cat([embeds, embed_tokens(ids[:, remaining:]).to(embeds)], dim=1)
         inputs["inputs_embeds"] = embeds
         if prompt_kept is not None:
