@@ -50,6 +50,14 @@ def test_replayed_steps_equal_an_uncached_run(model, dtype, tolerance):
     assert_relatively_close(torch.stack(output.logits, dim=1), want, tolerance)
 
 
+@pytest.mark.parametrize("device_map", ["cuda", {"vision_model": "cpu", "mlp1": "cpu", "language_model": 0}], ids=str)
+def test_a_model_as_it_is_loaded_has_nothing_that_rules_out_the_graph(model, published, monkeypatch, device_map):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # other threads do not pretend
+    loaded = type(model).from_pretrained(published, device_map=device_map)
+    assert_equals_eager(loaded, ragged(model), 3)
+    assert slot_of(loaded).captures == 1
+
+
 def test_calls_with_other_prompts_share_one_graph(model):
     for length in (40, 9, 70):
         assert_equals_eager(model, ragged(model, length))

@@ -8,7 +8,7 @@ import torch
 import transformers
 from packaging.version import Version
 from support import assert_close, clip, count_calls, picture
-from transformers import AutoModelForCausalLM, StoppingCriteria
+from transformers import AutoModelForCausalLM, GenerationConfig, StoppingCriteria
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2_Config, NemotronHCache
 from nemotron_h_vl.hf.compat import CACHE_NAME
@@ -137,6 +137,17 @@ def test_the_rate_of_the_config_the_model_and_the_call_and_what_the_stack_sees(p
     model.train()(**inputs)
     model(**inputs, video_pruning_rate=0.25)
     assert seen == [8, 16, 0, 24, 16, 16, 16, 0, 8]
+
+
+def test_the_rate_may_come_from_a_generation_config(model, processor):
+    inputs = processor(text="<video>", videos=clip(0, 40, 30, 8), return_tensors="pt")
+    dropped = count_calls(model.language_model.backbone.layers[0], lambda x: inputs.input_ids.shape[1] - x.shape[1])
+    model.generation_config.video_pruning_rate = 0.25
+    given = GenerationConfig(video_pruning_rate=0, max_new_tokens=1)
+    model.generate(**inputs, max_new_tokens=1)
+    model.generate(**inputs, generation_config=given)
+    model.generate(**inputs, generation_config=given, video_pruning_rate=0.5)
+    assert dropped == [8, 0, 16]
 
 
 @pytest.mark.parametrize("rate", [-0.1, 1, 1.5, float("nan"), "0.5", True])

@@ -220,6 +220,8 @@ def test_break_loops_in_generate(model, prepare, use_mtp):
     written = model.generate(**prepare(), **options, break_loops=True)[0, 6:].tolist()
     assert IDS["<x_0.0>"] <= written.pop(11) < IDS["<y_0.0>"]
     assert written == [50] * 29
+    model.generation_config.break_loops = True
+    assert model.generate(**prepare(), **options)[0, 17] != 50
 
 
 @pytest.mark.parametrize("weight", [0.0, 0.3])

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import (
     CompileConfig,
     GenerationConfig,
+    LogitsProcessorList,
     PrefixConstrainedLogitsProcessor,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -22,9 +23,11 @@ from nemotron_h_vl.decoding.ended_rows import BeamRollback, PaddingRollback
 from nemotron_h_vl.decoding.graph_slot import CapturableDecoder, GraphRunner, free_unused_memory, slot_of
 from nemotron_h_vl.decoding.rollback import RollbackCache, run_reversibly
 from nemotron_h_vl.decoding.runners import choose_runner
+from nemotron_h_vl.decoding.shared_prompt import SharedPrompt, may_treat_rows_differently
 from nemotron_h_vl.decoding.speculative import Speculation
 from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.hf.generation import DecodingLoop, GenerationHooks
+from nemotron_h_vl.layers.stack import Runner
 
 
 class DecodingMixin(GenerationHooks):
@@ -67,13 +70,8 @@ class DecodingMixin(GenerationHooks):
     ) -> None:
         cache = model_arguments.get(CACHE_NAME)
         _check_cache_options(settings, needs_cache=cache is not None or mode == GenerationMode.ASSISTED_GENERATION)
-        if cache is None:
-            if settings.use_cache:
-                model_arguments[CACHE_NAME] = self.new_cache()
-            return
-        copies = max(settings.num_beams or 1, settings.num_return_sequences or 1)
-        if copies > 1 and cache.batch_size == batch_size:
-            cache.batch_repeat_interleave(copies)
+        if cache is None and settings.use_cache:
+            model_arguments[CACHE_NAME] = self.new_cache()
 
     def run_decoding_loop(self, loop: DecodingLoop) -> Any:
         cache: RollbackCache | None = loop.arguments.get(CACHE_NAME)
@@ -87,7 +85,7 @@ class DecodingMixin(GenerationHooks):
         speculation: Speculation | None = loop.arguments.get("_speculation")
         width = 1 if speculation is None else speculation.width
         with choose_runner(self.capturable_decoder, self.config.get_text_config(), loop, width) as runner:
-            loop.arguments["_runner"] = runner
+            loop.arguments["_runner"] = self._share_prompt(loop, cache, runner)
             if isinstance(runner, GraphRunner) and speculation is None and _can_take_an_extra_step(loop):
                 loop.read_stop_flag_late()
             rollback = _watch_for_ended_rows(loop, cache)
@@ -97,6 +95,19 @@ class DecodingMixin(GenerationHooks):
             if rollback is not None:
                 rollback.finish()
         return output
+
+    def _share_prompt(self, loop: DecodingLoop, cache: RollbackCache, runner: Runner) -> Runner:
+        """For beams and return sequences. A given cache may have a row for each prompt, or one for each copy."""
+        copies = max(loop.config.num_beams or 1, loop.config.num_return_sequences or 1)
+        has_row_for_each_prompt = cache.batch_size * copies == len(loop.input_ids)
+        if copies == 1 or (cache.is_initialized and not has_row_for_each_prompt):
+            return runner
+        cache.batch_repeat_interleave(copies)
+        if may_treat_rows_differently(self.capturable_decoder.modules()):
+            return runner
+        prompt = SharedPrompt(copies, runner)
+        loop.arguments["logits_processor"] = LogitsProcessorList([*loop.arguments["logits_processor"], prompt])
+        return prompt.run
 
     def _prefill_without_decoding(self, input_ids: Tensor, new: int, arguments: dict[str, Any]) -> None:
         inputs = self.prepare_inputs_for_generation(

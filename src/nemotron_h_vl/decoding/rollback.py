@@ -38,8 +38,8 @@ class RollbackCache(DecoderCache):
         # For a row that ended early, the padding token that follows its cached positions; otherwise -1.
         self.trailing_padding: Tensor | None = None
 
-    def advance(self, positions: int, stored: Sequence[int], output: Tensor) -> None:
-        super().advance(positions, stored, output)
+    def advance(self, positions: int, stored: Sequence[int], results: Sequence[Tensor]) -> None:
+        super().advance(positions, stored, results)
         self.trailing_padding = None
 
     def batch_select_indices(self, indices: Tensor) -> None:
@@ -54,6 +54,7 @@ class RollbackCache(DecoderCache):
     def roll_back(self, row: int, snapshot: Snapshot) -> None:
         """The positions that the row has seen since the snapshot become masked ones."""
         self.lengths[row] = snapshot.length
+        self.last_layer_inputs = []
         # The snapshot of an empty cache has no tensors.
         for tensor, saved in zip_longest(self._overwritten_tensors(), snapshot.tensors):
             tensor[row] = 0 if saved is None else saved

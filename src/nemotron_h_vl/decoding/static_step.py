@@ -82,10 +82,11 @@ class StaticStep:
     def __call__(self, call: StackCall) -> list[Tensor]:
         """As a `Runner`."""
         assert call.cache is not None
+        call.cache.begin_call()
         self.copy_from(call.cache)
         self.lend_to(call.cache)
         results = self.results_for(call)
-        call.cache.advance(self.span.width, [self.span.width] * call.layout.batch, results[-1])
+        call.cache.advance(self.span.width, [self.span.width] * call.layout.batch, results)
         return results
 
     def results_for(self, call: StackCall) -> list[Tensor]:

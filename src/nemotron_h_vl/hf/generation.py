@@ -62,6 +62,12 @@ def mark_as_callers(cache: Cache, is_callers: bool) -> None:
     cache._is_user_defined = is_callers  # type: ignore[attr-defined]
 
 
+def choose_option(name: str, given: Any, *configs: GenerationConfig | None) -> Any:
+    """For an option of our own, in transformers' order: the keyword, then each config. None if nothing says."""
+    choices = [given, *(getattr(config, name, None) for config in configs)]
+    return next((choice for choice in choices if choice is not None), None)
+
+
 def is_derived_from_model_config(settings: GenerationConfig) -> bool:
     """As it is when a checkpoint has no generation_config.json."""
     return bool(settings._from_model_config)

@@ -18,7 +18,7 @@ from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.hybrid.generation import HybridGenerationMixin
 from nemotron_h_vl.hybrid.mamba import CausalConv1d, MambaMixer
 from nemotron_h_vl.layers.batch_layout import BatchLayout
-from nemotron_h_vl.layers.cache import DecoderCache, LayerCache, given_cache
+from nemotron_h_vl.layers.cache import DecoderCache, LayerCache, given_cache, until_result_is_given
 from nemotron_h_vl.layers.causal_attention import CausalAttention
 from nemotron_h_vl.layers.head import logits_and_loss, mean_loss, next_token_targets
 from nemotron_h_vl.layers.packing import PackingArguments
@@ -235,20 +235,21 @@ class NemotronHForCausalLM(HybridGenerationMixin, NemotronHPreTrainedModel):
         if isinstance(logits_to_keep, int) and labels is None:
             positions_to_keep = max(logits_to_keep, 0)
 
-        stack_output = self.backbone(
-            input_ids,
-            inputs_embeds=inputs_embeds,
-            cache=cache,
-            use_cache=use_cache,
-            output_attentions=output_attentions,
-            output_hidden_states=output_hidden_states,
-            return_dict=True,
-            _layout=layout,
-            _runner=_runner,
-            _positions_to_keep=positions_to_keep,
-        )
-        hidden = stack_output.last_hidden_state
-        logits, loss = logits_and_loss(self.lm_head, hidden, targets, logits_to_keep, skip_logits)
+        with until_result_is_given(cache):
+            stack_output = self.backbone(
+                input_ids,
+                inputs_embeds=inputs_embeds,
+                cache=cache,
+                use_cache=use_cache,
+                output_attentions=output_attentions,
+                output_hidden_states=output_hidden_states,
+                return_dict=True,
+                _layout=layout,
+                _runner=_runner,
+                _positions_to_keep=positions_to_keep,
+            )
+            hidden = stack_output.last_hidden_state
+            logits, loss = logits_and_loss(self.lm_head, hidden, targets, logits_to_keep, skip_logits)
         if targets is not None and loss is not None:
             loss = mean_loss(loss, targets, num_items_in_batch)
 

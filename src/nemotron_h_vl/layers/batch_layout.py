@@ -77,6 +77,14 @@ class BatchLayout:
             return self
         return replace(self, unmasked=self.mask(kept.device) & kept, has_padding=True)
 
+    def every_nth_row(self, n: int) -> Self:
+        return replace(
+            self,
+            cached_lengths=self.cached_lengths[::n],
+            unmasked=None if self.unmasked is None else self.unmasked[::n],
+            samples=None if self.samples is None else self.samples[::n],
+        )
+
     def after_prefix(self, prefix_mask: Tensor) -> Self:
         """With more positions ahead of these, which count where `prefix_mask` (batch, prefix length) is True."""
         unmasked = torch.cat([prefix_mask, self.mask(prefix_mask.device)], dim=1)

@@ -1,6 +1,7 @@
 """What a decoder without position encoding remembers between calls: tensors, and the length of each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar, cast
 
 import torch
@@ -72,11 +73,18 @@ class DecoderCache(Cache):
         self.lengths: list[int] = []  # each row's stored positions
         # The decoder's output (batch, 1, size) at each row's last stored position, for a later call that adds none.
         self.last_output: Tensor | None = None
+        self.last_layer_inputs: list[Tensor] = []  # likewise, if the latest call gave the hidden states
+        self.is_midway = False  # through a call: if that is over, it has failed
         for layer in self.layers:
             layer.tensors = {}
 
     def starts(self, batch: int) -> list[int]:
         """Each row's length, for a call that continues a batch of this size."""
+        if self.is_midway:
+            raise ValueError(
+                "An earlier call failed or was interrupted while it was changing this cache, or another thread is "
+                "using it. Start again with an empty cache. To be able to retry a call, give it a copy.deepcopy."
+            )
         if self.lengths and len(self.lengths) != batch:
             raise ValueError(
                 f"The cache holds {len(self.lengths)} rows, but the input has {batch}. Choose its rows with "
@@ -84,12 +92,17 @@ class DecoderCache(Cache):
             )
         return self.lengths or [0] * batch
 
-    def advance(self, positions: int, stored: Sequence[int], output: Tensor) -> None:
-        """After a call on `positions` of the caller's, which added `stored[i]` to row i and ended in `output`."""
-        starts = self.starts(len(stored))
+    def begin_call(self) -> None:
+        """Before the layers change their tensors."""
+        self.is_midway = True
+
+    def advance(self, positions: int, stored: Sequence[int], results: Sequence[Tensor]) -> None:
+        """After a call on `positions` of the caller's, which added `stored[i]` to row i and gave these results."""
+        starts = self.lengths or [0] * len(stored)
         self.positions_seen += positions
         self.lengths = [start + count for start, count in zip(starts, stored, strict=True)]
-        self.last_output = output[:, -1:].clone()
+        *self.last_layer_inputs, self.last_output = [result[:, -1:].clone() for result in results]
+        self.is_midway = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The caller's positions, masked ones included: `generate` slices its input by this."""
@@ -105,6 +118,7 @@ class DecoderCache(Cache):
         self.lengths = torch.tensor(self.lengths)[rows.cpu()].tolist()
         if self.last_output is not None:
             self.last_output = self.last_output[rows.to(self.last_output.device)]
+        self.last_layer_inputs = [states[rows.to(states.device)] for states in self.last_layer_inputs]
         for layer in self.layers:
             layer.select_rows(rows)
 
@@ -125,6 +139,18 @@ class DecoderCache(Cache):
     @property
     def is_compileable(self) -> bool:
         return False
+
+
+@contextmanager
+def until_result_is_given(cache: DecoderCache | None) -> Iterator[None]:
+    """After an error in the head or the loss, the cache has moved on too, and the caller would not know."""
+    before = None if cache is None else cache.positions_seen
+    try:
+        yield
+    except BaseException:
+        if cache is not None and cache.positions_seen != before:
+            cache.is_midway = True
+        raise
 
 
 Kind = TypeVar("Kind", bound=DecoderCache)

@@ -46,9 +46,11 @@ Runner = Callable[[StackCall], list[Tensor]]
 
 def run_eagerly(call: StackCall) -> list[Tensor]:
     rows = Compaction(call.layout)
+    if call.cache is not None:
+        call.cache.begin_call()
     results = _run_in_slices(call, rows)
     if call.cache is not None:
-        call.cache.advance(call.layout.length - call.layout.prefix_length, rows.lengths, results[-1])
+        call.cache.advance(call.layout.length - call.layout.prefix_length, rows.lengths, results)
     return results
 
 
@@ -90,4 +92,6 @@ def _blank_results(call: StackCall, parts: list[Tensor]) -> list[Tensor]:
     results = [part.new_zeros(call.layout.batch, call.keep, part.shape[2]) for part in parts]
     if call.cache is not None and call.cache.last_output is not None:
         results[-1][:] = call.cache.last_output
+        for result, last in zip(results[:-1], call.cache.last_layer_inputs, strict=False):
+            result[:] = last
     return results

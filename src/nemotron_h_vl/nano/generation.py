@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nemotron_h_vl.decoding.generation import narrow_mask
 from nemotron_h_vl.decoding.rollback import run_reversibly
 from nemotron_h_vl.hf.compat import CACHE_NAME
+from nemotron_h_vl.hf.generation import choose_option
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.hybrid.generation import HybridGenerationMixin
 from nemotron_h_vl.hybrid.modeling_nemotron_h import NemotronHForCausalLM, NemotronHModel
@@ -45,6 +46,8 @@ class NanoGenerationMixin(HybridGenerationMixin):
         options = _name_arguments(args, kwargs)
         if "prompt_embeds" in options:  # as another model's assistant
             return super().generate(**options)
+        configs = (options.get("generation_config"), self.generation_config)
+        options["video_pruning_rate"] = choose_option("video_pruning_rate", options.get("video_pruning_rate"), *configs)
         media = Media.take_from(options)
         inputs_embeds = options.pop("inputs_embeds", None)
         input_ids = options.get("input_ids")

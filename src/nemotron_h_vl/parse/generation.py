@@ -11,7 +11,7 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from nemotron_h_vl.decoding.generation import DecodingMixin
 from nemotron_h_vl.decoding.speculative import Speculation
-from nemotron_h_vl.hf.generation import DecodingLoop, is_derived_from_model_config
+from nemotron_h_vl.hf.generation import DecodingLoop, choose_option, is_derived_from_model_config
 from nemotron_h_vl.layers.batch_layout import BatchLayout
 from nemotron_h_vl.layers.head import apply_head
 from nemotron_h_vl.media.limits import check_switch
@@ -60,7 +60,7 @@ class ParseGenerationMixin(DecodingMixin):
         generation_config: GenerationConfig | None = None,
         *,
         use_mtp: bool | None = None,
-        break_loops: bool = False,
+        break_loops: bool | None = None,
         **options: Any,
     ) -> Any:
         """transformers' `generate`, for the processor's output. Returns the prompt's ids followed by the new tokens.
@@ -77,25 +77,22 @@ class ParseGenerationMixin(DecodingMixin):
             if options.pop(name, None) is not None:
                 raise ValueError("Parse's generate starts from the page. To continue a cache, call forward.")
 
-        options["_use_mtp"] = self._chosen_use_mtp(use_mtp, generation_config)
+        options["_use_mtp"] = self._choose_switch("use_mtp", use_mtp, generation_config)
         # transformers would take the option for its own loop, which needs heads of another kind.
         if generation_config is None:
             options["use_mtp"] = False
         else:
             generation_config = copy.copy(generation_config)
             generation_config.use_mtp = False
-        if check_switch("break_loops", break_loops):
+        if self._choose_switch("break_loops", break_loops, generation_config):
             breaker = LoopBreaker(self.config.class_token_start_idx, ids.shape[1])
             options["logits_processor"] = LogitsProcessorList([*(options.get("logits_processor") or ()), breaker])
         self._encode_pages_once(ids, options)
         return super().generate(ids, generation_config, **options)
 
-    def _chosen_use_mtp(self, option: bool | None, settings: GenerationConfig | None) -> bool | None:
-        """None if nothing says."""
-        for choice in (option, getattr(settings, "use_mtp", None), self.generation_config.use_mtp):
-            if choice is not None:
-                return check_switch("use_mtp", choice)
-        return None
+    def _choose_switch(self, name: str, given: bool | None, settings: GenerationConfig | None) -> bool | None:
+        choice = choose_option(name, given, settings, self.generation_config)
+        return None if choice is None else check_switch(name, choice)
 
     def _encode_pages_once(self, ids: Tensor, options: dict[str, Any]) -> None:
         """Replace the pixels among the options with visual rows, so that beams share the vision encoder's work."""

@@ -14,7 +14,7 @@ from nemotron_h_vl.hf.distributed import is_distributed
 from nemotron_h_vl.hf.modules import option_or
 from nemotron_h_vl.hf.strict_loading import StrictPreTrainedModel
 from nemotron_h_vl.layers.batch_layout import BatchLayout
-from nemotron_h_vl.layers.cache import given_cache
+from nemotron_h_vl.layers.cache import given_cache, until_result_is_given
 from nemotron_h_vl.layers.head import logits_and_loss, mean_loss, next_token_targets
 from nemotron_h_vl.layers.stack import Runner, run_eagerly
 from nemotron_h_vl.ops.cross_entropy import IGNORED_LABEL, summed_loss_without_logits
@@ -94,9 +94,10 @@ class RadioMBartPrefixForCausalLM(ParseGenerationMixin, StrictPreTrainedModel):
         elif pixel_values is not None:
             raise ValueError("The cache already holds the page. Leave out pixel_values.")
         every_layer = option_or(output_hidden_states, config.output_hidden_states)
-        states = self.decoder(embeds, layout, cache, every_layer, _runner)
+        with until_result_is_given(cache):
+            states = self.decoder(embeds, layout, cache, every_layer, _runner)
+            logits, loss = logits_and_loss(self.lm_head, states[-1], targets, logits_to_keep, skip_logits)
 
-        logits, loss = logits_and_loss(self.lm_head, states[-1], targets, logits_to_keep, skip_logits)
         if targets is not None and loss is not None:
             if mtp_loss_weight or is_distributed(self.decoder.extra_heads):  # DDP waits for every gradient
                 loss = loss + mtp_loss_weight * self._draft_loss(states[-1], text, targets, text_layout)

@@ -33,6 +33,7 @@ def pretend_cuda():
         "torch.cuda.get_device_capability": lambda device=None: (9, 0),
         "torch.cuda.is_current_stream_capturing": lambda: this_thread.capture is not None,
         "torch.cuda.stream": on_stream,
+        "transformers.modeling_utils.caching_allocator_warmup": lambda *args: None,
         "nemotron_h_vl.hybrid.mamba.select_ops": lambda backend, device_type: MambaOps(),
         "nemotron_h_vl.layers.causal_attention.causal_lower_right": _causal_lower_right,
     }
