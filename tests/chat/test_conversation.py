@@ -130,7 +130,7 @@ def test_reasoning_answer_and_tool_calls_come_apart_and_go_back_into_the_history
     reply = chat.ask("Go.", **dictated(processor, f"Plan.\n</think>\n\nOn it.\n\n{calls}\n<SPECIAL_12>"))
     assert (reply.reasoning, reply.answer, reply.finished) == ("Plan.", "On it.", True)
     assert reply.tool_calls[0] == {"type": "function", "function": {"name": "add", "arguments": {"to": "é"}}}
-    assert processor.apply_chat_template(chat.messages).endswith(f"Assistant\nOn it.\n\n{calls}\n<SPECIAL_12>\n")
+    assert processor.apply_chat_template(chat.messages).endswith(f"</think>\n\nOn it.\n\n{calls}\n<SPECIAL_12>\n")
 
     reply = chat.ask("More.", **dictated(processor, "Still think"))
     assert (reply.reasoning, reply.answer, reply.tool_calls, reply.finished) == ("Still think", "", [], False)

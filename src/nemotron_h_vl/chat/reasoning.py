@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from nemotron_h_vl.prompts.messages import GivenMessage, Part, content_parts, copy_message, text_part
 
-THINK_FLAG = re.compile("(?<!<)/think|/think(?!>)")  # any but that of </think>
+AS_A_WORD = r"(?<!\S){}(?=[.,;:!?]*(?!\S))"  # the template's rule
+THINK_FLAG = re.compile(AS_A_WORD.format("/think"))
+ANY_FLAG = re.compile(AS_A_WORD.format("/(?:no_)?think"))
 
 
 def has_flag(text: str) -> bool:
-    return THINK_FLAG.search(text) is not None or "/no_think" in text
+    return ANY_FLAG.search(text) is not None
 
 
 def with_flag(messages: Sequence[GivenMessage], think: bool | None) -> Sequence[GivenMessage]:

@@ -13,7 +13,7 @@ TOOL_CALLS_START = "<TOOLCALL>"
 TOOL_CALLS_END = "</TOOLCALL>"
 TOOL_CALLS_PATTERN = re.compile(rf"{TOOL_CALLS_START}\s*")
 
-ToolCall: TypeAlias = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": ...}}
+ToolCall: TypeAlias = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": {...}}}
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _read_block(text: str, start: int) -> tuple[list[ToolCall], int] | None:
     try:
         # By the JSON's own end, since an argument may hold the closing tag.
         value, json_end = json.JSONDecoder().raw_decode(text, start)
-    except json.JSONDecodeError:
+    except (ValueError, RecursionError):
         return None
     entries = value if isinstance(value, list) else [value]
     is_closed = text[json_end:].lstrip().startswith(TOOL_CALLS_END)
@@ -74,10 +74,24 @@ def _read_block(text: str, start: int) -> tuple[list[ToolCall], int] | None:
         return None
     calls = []
     for entry in entries:
-        function = {"name": entry["name"], "arguments": entry.get("arguments", {})}
-        calls.append({"type": "function", "function": function})
+        arguments = _read_arguments(entry.get("arguments") or entry.get("parameters"))
+        calls.append({"type": "function", "function": {"name": entry["name"], "arguments": arguments}})
     return calls, text.index(TOOL_CALLS_END, json_end) + len(TOOL_CALLS_END)
 
 
+def _read_arguments(written: object) -> object:
+    """The prompt shows them as a string, so the model may write an object or its JSON. Anything else is kept."""
+    if not isinstance(written, str):
+        return written or {}
+    try:
+        decoded = json.loads(written.strip() or "{}")
+    except (ValueError, RecursionError):
+        return written
+    return decoded if isinstance(decoded, dict) else written
+
+
 def _is_call(value: object) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("name"), str)
+    """Arguments under an unknown key would be lost, and the tool would run without them."""
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return False
+    return bool(value.keys() & {"arguments", "parameters"}) or value.keys() <= {"name", "id", "type"}

@@ -14,7 +14,7 @@ from nemotron_h_vl.media.limits import check_switch
 from nemotron_h_vl.nano.tiling import tokens_per_tile
 from nemotron_h_vl.radio.configuration_radio import RADIOConfig
 
-MODEL_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+MODEL_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 AUTO_MAP = {
     "AutoConfig": "configuration_nemotron_h_vl.NemotronH_Nano_VL_V2_Config",
     **dict.fromkeys(MODEL_AUTO_CLASSES, "modeling_nemotron_h_vl.NemotronH_Nano_VL_V2"),

@@ -1,9 +1,11 @@
 """The processor's output -> the language model's input: text, tiles and frames in one sequence of embeddings."""
 
+import warnings
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemotron_h_vl.hf.distributed import is_distributed
@@ -42,9 +44,11 @@ class Media:
     video_num_frames: Tensor | None = None
     video_pruning_rate: float | None = None
     image_flags: Tensor | None = None
+    num_tiles: Tensor | None = None
 
     def __post_init__(self) -> None:
         _check_counts("num_patches", self.num_patches, "pixel_values", self.pixel_values)
+        _check_counts("num_tiles", self.num_tiles, "pixel_values", self.pixel_values)
         _check_counts("video_num_frames", self.video_num_frames, "pixel_values_videos", self.pixel_values_videos)
         if self.video_pruning_rate is not None:
             check_pruning_rate(self.video_pruning_rate)
@@ -101,8 +105,8 @@ def embed_inputs(
         ids = torch.cat([cached_ids, ids], dim=1)
     covered = ids.shape[1] - layout.length
     tiles = _Tiles(model, media)
-    images = Placeholders(tiles.images(), ids, covered)
-    videos = Placeholders(tiles.videos(), ids, covered)
+    images = _find_placeholders(tiles.images(), ids, covered, model.num_image_token)
+    videos = _find_placeholders(tiles.videos(), ids, covered, model.num_image_token)
     rate = _pruning_rate(model, media)
     _check_context(model.config, layout, videos, rate)
 
@@ -154,6 +158,26 @@ class _Tiles:
         return features[:0].sum().to(embeds)
 
 
+def _find_placeholders(modality: Modality, ids: Tensor, covered: int, tokens_per_tile: int) -> Placeholders:
+    """A model may sample a placeholder, and a trainer then scores that answer. Such a token is read as text.
+
+    The processor writes placeholders in runs of whole tiles, so a shorter run that is left over is none of its.
+    """
+    try:
+        return Placeholders(modality, ids, covered)
+    except ValueError:
+        is_placeholder = F.pad(ids == modality.token_id, (0, 1))  # so that no run goes on into the next row
+        _, runs, lengths = is_placeholder.unique_consecutive(return_inverse=True, return_counts=True)
+        is_stray = (is_placeholder & (lengths[runs] < tokens_per_tile))[:, :-1]
+        placeholders = Placeholders(modality, ids.masked_fill(is_stray, MASKED_ID), covered)
+    warnings.warn(
+        f"input_ids has {modality.name} tokens that stand for no {modality.name}. They are read as text, which is "
+        f"right if the model wrote them. To show it the {modality.name}, make the inputs with the processor.",
+        stacklevel=2,
+    )
+    return placeholders
+
+
 def _pruning_rate(model: TileEncoder, media: Media) -> float:
     if media.video_pruning_rate is None:
         return check_pruning_rate(model.config.video_pruning_rate)
@@ -190,7 +214,7 @@ def _frames_per_row(ids: Tensor, videos: Placeholders, tokens_per_frame: int) ->
 
 
 def _check_counts(name: str, counts: Tensor | None, pixels_name: str, pixels: Tensor | None) -> None:
-    """`counts` are the tiles of each image, or the frames of each video."""
+    """`counts` are the tiles of each image or prompt, or the frames of each video."""
     if counts is None:
         return
     total = sum(_listed(counts))

@@ -18,6 +18,7 @@ from nemotron_h_vl.media.images import Images, Picture, open_images
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
 from nemotron_h_vl.media.tiled import Tiled, is_tiled
 from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
+from nemotron_h_vl.prompts.foreign_options import NANO_OPTIONS, without_foreign
 
 if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
     from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor  # noqa: F401
@@ -114,7 +115,7 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         self, images: Images, max_num_tiles: int | None = None, return_tensors: str | None = None, **other_limits: Any
     ) -> BatchFeature:
         """`pixel_values` (tiles, 3, size, size) for all images, and `num_patches`, the number of tiles of each."""
-        limits = self.limits(max_num_tiles=max_num_tiles, **other_limits)
+        limits = self.limits(max_num_tiles=max_num_tiles, **without_foreign(other_limits, NANO_OPTIONS))
         pictures = open_images(images, limits)
         if not pictures:
             raise ValueError("There are no images to process.")

@@ -1,11 +1,11 @@
 """Nemotron Nano 2 VL: tiles -> vision encoder -> pixel shuffle -> projector -> the language model's input."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, BaseModelOutputWithPooling, CausalLMOutputWithPast
 
 from nemotron_h_vl.hf.distributed import is_distributed
 from nemotron_h_vl.hf.modules import BaseModelView, make_activation, option_or
@@ -81,6 +81,7 @@ class NemotronH_Nano_VL_V2(NanoGenerationMixin, QuantizablePreTrainedModel):
         image_flags: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         skip_logits: bool | None = None,
+        num_tiles: Tensor | None = None,
         _runner: Runner = run_eagerly,
         **packing: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
@@ -92,7 +93,9 @@ class NemotronH_Nano_VL_V2(NanoGenerationMixin, QuantizablePreTrainedModel):
         `packing` is `seq_idx`, `cu_seq_lens_*` and `max_length_*`. In training, `labels` skip the logits by default.
         """
         config = self.config
-        media = Media(pixel_values, num_patches, pixel_values_videos, video_num_frames, video_pruning_rate, image_flags)
+        media = Media(
+            pixel_values, num_patches, pixel_values_videos, video_num_frames, video_pruning_rate, image_flags, num_tiles
+        )
         cache = given_cache(NemotronHCache, past_key_values, cache)
         inputs = inputs_embeds if input_ids is None else input_ids
         layout = BatchLayout.of(inputs, attention_mask, cache, position_ids=position_ids, **packing)
@@ -124,18 +127,40 @@ class NemotronH_Nano_VL_V2(NanoGenerationMixin, QuantizablePreTrainedModel):
 
     def extract_feature(self, pixel_values: Tensor) -> Tensor:
         """Normalised tiles (tiles, 3, size, size) -> their embeddings (tiles, tokens per tile, hidden size)."""
+        self._check_tiles(pixel_values)
+        return torch.cat([self._project(self.vision_model(tiles).features) for tiles in self._groups(pixel_values)])
+
+    def get_image_features(
+        self, pixel_values: Tensor, return_dict: bool | None = None
+    ) -> BaseModelOutputWithPooling | tuple[Any, ...]:
+        """As in transformers: `pooler_output` is `extract_feature`'s, and `last_hidden_state` the vision encoder's."""
+        self._check_tiles(pixel_values)
+        patches = [self.vision_model(tiles).features for tiles in self._groups(pixel_values)]
+        embeddings = [self._project(group) for group in patches]
+        output = BaseModelOutputWithPooling(cast(Any, torch.cat(patches)), cast(Any, torch.cat(embeddings)))
+        return output if option_or(return_dict, self.config.return_dict) else output.to_tuple()
+
+    def get_video_features(
+        self, pixel_values_videos: Tensor, return_dict: bool | None = None
+    ) -> BaseModelOutputWithPooling | tuple[Any, ...]:
+        """A frame is one tile. Nothing is pruned here."""
+        return self.get_image_features(pixel_values_videos, return_dict)
+
+    def _check_tiles(self, pixel_values: Tensor) -> None:
         size = self.config.force_image_size
         if pixel_values.shape[1:] != (3, size, size) or not pixel_values.is_floating_point():
             raise ValueError(
                 f"pixel_values must be floats of shape (tiles, 3, {size}, {size}), as the processor returns them, "
                 f"not {pixel_values.dtype} of shape {tuple(pixel_values.shape)}."
             )
-        if is_distributed(*self.vision_modules()):  # every process has to make exactly one call
-            return self._encode_tiles(pixel_values)
-        return torch.cat([self._encode_tiles(tiles) for tiles in pixel_values.split(self.tiles_per_call)])
 
-    def _encode_tiles(self, tiles: Tensor) -> Tensor:
-        patches = self.vision_model(tiles).features
+    def _groups(self, pixel_values: Tensor) -> list[Tensor]:
+        """The tiles for each call of the vision encoder."""
+        if is_distributed(*self.vision_modules()):  # every process has to make exactly one call
+            return [pixel_values]
+        return list(pixel_values.split(self.tiles_per_call))
+
+    def _project(self, patches: Tensor) -> Tensor:
         # Pixel shuffle: each square (y, x) of neighbouring patches becomes one token, at row r and column q.
         merge = self.merge_size
         rows = self.config.force_image_size // self.config.patch_size // merge

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +16,8 @@ from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.media.video_sampling import Sampling
 from nemotron_h_vl.media.videos import Video, Videos, each_video, sample_videos
 from nemotron_h_vl.nano.image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor
+from nemotron_h_vl.nano.model_inputs import ModelInputs
+from nemotron_h_vl.nano.response_template import END_OF_TURN, RESPONSE_TEMPLATE
 from nemotron_h_vl.nano.tokens import (
     IMAGE_END,
     IMAGE_START,
@@ -27,11 +30,12 @@ from nemotron_h_vl.nano.tokens import (
 from nemotron_h_vl.nano.video_processing import tile_videos, video_text
 from nemotron_h_vl.nano.vllm_video import VllmSampling
 from nemotron_h_vl.prompts.chat_templates import TemplateCall, Tool, choose_template
-from nemotron_h_vl.prompts.control_tokens import BREAK, ControlTokens, tokenize
+from nemotron_h_vl.prompts.control_tokens import BREAK, ControlTokens
 from nemotron_h_vl.prompts.loading import load_with_settings
 from nemotron_h_vl.prompts.messages import Chat, GivenChat, is_batch, read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS, flatten_options, split_template_keywords
 from nemotron_h_vl.prompts.placeholders import check_image_placeholders, check_video_placeholders, expand_placeholders
+from nemotron_h_vl.prompts.tokenizing import check_characters, encode, is_far_too_long, tokenize, truncated_length
 
 MAX_CHARACTERS_PER_TOKEN = 100  # more than any real text averages
 SHORTEN = "use less text, a lower max_num_tiles or fewer frames"
@@ -54,6 +58,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         super().__init__(image_processor, tokenizer, chat_template=chat_template or _packaged_template())  # type: ignore[no-untyped-call]
         prepare_tokenizer(tokenizer)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
+        tokenizer.response_template = tokenizer.response_template or deepcopy(RESPONSE_TEMPLATE)
         self.image_token_id = token_id(tokenizer, IMAGE_TOKEN)
         self.video_token_id = token_id(tokenizer, VIDEO_TOKEN)
 
@@ -68,6 +73,25 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
             AUTO_MAP,
             _packaged_template(),
         )
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        """The default response template is not saved: a pipeline whose tokenizer has one returns special tokens."""
+        tokenizer = self.tokenizer
+        response_template = tokenizer.response_template
+        if response_template == RESPONSE_TEMPLATE:
+            tokenizer.response_template = None
+        try:
+            return super().save_pretrained(save_directory, *args, **kwargs)
+        finally:
+            tokenizer.response_template = response_template
+
+    def post_process_image_text_to_text(
+        self, generated_outputs: Any, skip_special_tokens: bool = True, **kwargs: Any
+    ) -> list[str]:
+        """For pipelines, which skip no special token if there is a response template. The closing ones still go."""
+        texts: list[str] = self.tokenizer.decode(generated_outputs, skip_special_tokens=skip_special_tokens, **kwargs)
+        closers = (END_OF_TURN, self.tokenizer.eos_token, self.tokenizer.pad_token)
+        return [_without_endings(text, [token for token in closers if token]) for text in texts]
 
     # The limits and `for_vllm` are attributes of this object too, but the image processor holds and saves them.
     def __getattr__(self, name: str) -> Any:
@@ -103,10 +127,10 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         `images` and `videos` each have a list for each prompt, or are one flat list in the order of the placeholders.
         The options are the limits, `fps`, `num_frames`, `video_metadata` and the tokenizer's.
         """
-        if audio is not None:
-            raise ValueError("The model takes text, images and video, but no audio.")
+        options = flatten_options({"audio": audio, **kwargs})
         prompts = [text] if isinstance(text, str) else list(text or ())
-        return self._process(prompts, images, videos, flatten_options(kwargs))
+        self._check_text(prompts, options)
+        return self._process(prompts, images, videos, options)
 
     def apply_chat_template(  # type: ignore[override]
         self,
@@ -157,10 +181,28 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
 
         escaped = None if sanitize_control_tokens is False else ControlTokens(self.tokenizer, MEDIA_TOKENS)
         prompts = call.render(chats, self.tokenizer, escaped)
+        self._check_text(prompts, options)
+        prompts = call.finish(prompts, escaped)
         images = [chat.images for chat in chats]
         videos = [_videos_of(chat) for chat in chats]
         output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _skip_pixels)
+        if tools and isinstance(output.get("num_patches"), list):
+            output = _with_tiles_per_prompt(output, prompts)
         return output if return_dict else output["input_ids"]
+
+    def _check_text(self, prompts: list[str], options: dict[str, Any]) -> None:
+        """Before any work whose memory grows with the text."""
+        check_characters(prompts)
+        limits, _ = self._take_media_options(dict(options))
+        limit = limits.max_prompt_tokens
+        max_length = truncated_length(self.tokenizer, options)
+        if max_length is not None and max_length <= limit:
+            return
+        for row, prompt in enumerate(prompts):
+            tokens = len(prompt) // MAX_CHARACTERS_PER_TOKEN
+            if tokens <= limit and is_far_too_long(self.tokenizer, prompt, limit):
+                tokens = limit + 1
+            limits.enforce("max_prompt_tokens", tokens, f"Prompt {row} has at least {tokens:,} tokens", SHORTEN)
 
     def _process(
         self,
@@ -199,7 +241,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         if clips and not skip_pixels:
             output["pixel_values_videos"] = tile_videos(clips, self.image_processor)
             output["video_num_frames"] = [len(clip) for clip in clips]
-        return BatchFeature(output, tensor_type=return_tensors)
+        return ModelInputs(output, return_tensors, lists_tile_counts=True)
 
     def _escape_placeholders(self, text: str) -> str:
         """Its `<image>` and `<video>` stay plain text, even in a call with `sanitize_control_tokens=False`."""
@@ -255,7 +297,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         tokenizer = self.tokenizer
         if self.for_vllm:
             options.setdefault("add_special_tokens", False)
-        adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        adds_bos = encode(tokenizer, "")["input_ids"][:1] == [tokenizer.bos_token_id]
         if adds_bos and "add_special_tokens" not in options:
             prompts = [prompt.removeprefix(tokenizer.bos_token) for prompt in prompts]  # or there would be two
         encoded = tokenize(tokenizer, prompts, assistant_masks, **options)
@@ -281,6 +323,20 @@ def _videos_of(chat: Chat) -> list[Videos]:
     for source in chat.videos:
         videos += each_video(source)
     return videos
+
+
+def _with_tiles_per_prompt(inputs: BatchFeature, prompts: list[str]) -> ModelInputs:
+    """After a tool call, TRL goes on with some of the prompts. It finds their tiles by `num_tiles`."""
+    remaining = iter(inputs["num_patches"])
+    num_tiles = [sum(islice(remaining, prompt.count(IMAGE_TOKEN))) for prompt in prompts]
+    return ModelInputs({**inputs, "num_tiles": num_tiles})
+
+
+def _without_endings(text: str, endings: list[str]) -> str:
+    while text.endswith(tuple(endings)):
+        for ending in endings:
+            text = text.removesuffix(ending)
+    return text
 
 
 def _check_none_truncated(row: int, kind: str, kept: int, needed: int) -> None:

@@ -12,7 +12,7 @@ from nemotron_h_vl.radio.configuration_radio import RADIOConfig
 AUTO_MAP = {
     "AutoConfig": "configuration_nemotron_parse.NemotronParseConfig",
     **dict.fromkeys(
-        ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText"),
+        ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM"),
         "modeling_nemotron_parse.RadioMBartPrefixForCausalLM",
     ),
 }

@@ -10,11 +10,14 @@ from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Images, each_image
 from nemotron_h_vl.media.limits import FILE_LIMITS
 from nemotron_h_vl.parse.image_processing_nemotron_parse import AUTO_MAP, NemotronParseImageProcessor, PageSettings
+from nemotron_h_vl.prompts.foreign_options import FOREIGN_OPTIONS
 from nemotron_h_vl.prompts.loading import load_with_settings
 from nemotron_h_vl.prompts.options import flatten_options
+from nemotron_h_vl.prompts.tokenizing import check_characters, is_far_too_long, tokenize, truncated_length
 
 DEFAULT_PROMPT = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 PAGE_TOKEN = "<pad>"  # vLLM's placeholder for the page, ahead of the prompt
+MAX_PROMPT_TOKENS = 131_072  # far past the context: it only bounds the memory for tokenizing
 PAGE_OPTIONS = {*FILE_LIMITS, "content_hw"}
 # It loops over the parts itself: otherwise vLLM would put a newline after the placeholder, which changes the output.
 CHAT_TEMPLATE = """\
@@ -75,7 +78,7 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
         """
         if list(each_image([videos, audio])):  # an empty list for each prompt counts as none
             raise ValueError("Parse takes pages and text, but no video or audio.")
-        options = flatten_options(kwargs, PAGE_OPTIONS)
+        options = flatten_options(kwargs, PAGE_OPTIONS, FOREIGN_OPTIONS)
         return_tensors = options.pop("return_tensors", None)
         page_options = {name: value for name, value in options.items() if name in PAGE_OPTIONS and value is not None}
         text_options = {name: value for name, value in options.items() if name not in PAGE_OPTIONS}
@@ -88,10 +91,19 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
                 "padding": return_tensors is not None,
                 "return_token_type_ids": False,
             }
-            output |= self.tokenizer(_prompts_for(text, len(pages)), **(defaults | text_options))
+            output |= self._tokenize(_prompts_for(text, len(pages)), defaults | text_options)
         if pages or text is None:
             output |= self.image_processor(pages, **page_options)  # type: ignore[arg-type]
         return BatchFeature(output, tensor_type=return_tensors)
+
+    def _tokenize(self, prompts: list[str], options: dict[str, Any]) -> dict[str, Any]:
+        check_characters(prompts)
+        max_length = truncated_length(self.tokenizer, options)
+        is_bounded = max_length is not None and max_length <= MAX_PROMPT_TOKENS
+        for row, prompt in enumerate(prompts):
+            if not is_bounded and is_far_too_long(self.tokenizer, prompt, MAX_PROMPT_TOKENS):
+                raise ValueError(f"Prompt {row} has over {MAX_PROMPT_TOKENS:,} tokens. Parse takes only a task prompt.")
+        return tokenize(self.tokenizer, prompts, assistant_masks=False, **options)
 
 
 def _prompts_for(text: str | Sequence[str], page_count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Render conversations with a chat template, to plain text or to marked text for `control_tokens.tokenize`."""
+"""Render conversations with a chat template, to plain text or to marked text for `tokenizing.tokenize`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from nemotron_h_vl.hf.processors import template_variables
-from nemotron_h_vl.prompts.control_tokens import ControlTokens, Spans, break_at_answers, delimit_answers
+from nemotron_h_vl.media.limits import check_switch
+from nemotron_h_vl.prompts.control_tokens import ControlTokens, break_at_answers, mark_answers
 from nemotron_h_vl.prompts.messages import Chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS, TEXT_OPTIONS, refuse_unknown
 
@@ -44,6 +45,8 @@ class TemplateCall:
         unread = given - template_variables(self.template)
         if unread:
             refuse_unknown(unread, MEDIA_OPTIONS | TEXT_OPTIONS | {"tools", "add_generation_prompt", "tokenize"})
+        if self.variables.get("enable_thinking") is not None:
+            check_switch("enable_thinking", self.variables["enable_thinking"])
         if self.continue_final_message and (self.add_generation_prompt or self.assistant_masks):
             raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")
 
@@ -56,26 +59,23 @@ class TemplateCall:
         if escaped is not None:
             template = escaped.mark(template)
             named_tokens = {name: escaped.mark(token) for name, token in named_tokens.items()}
-        prompts, answers = self._run(template, chats, {**named_tokens, **self.variables})
-
-        if self.assistant_masks:
-            prompts = [delimit_answers(prompt, spans) for prompt, spans in zip(prompts, answers, strict=True)]
-        if escaped is not None:
-            prompts = [escaped.escape_unmarked(prompt) for prompt in prompts]
-        if self.variables.get("for_training"):
-            prompts = [break_at_answers(prompt) for prompt in prompts]
-        return prompts
-
-    def _run(self, template: str, chats: Sequence[Chat], variables: dict[str, Any]) -> tuple[list[str], list[Spans]]:
-        """The text of each chat and, with `assistant_masks`, where its answers are."""
+        if self.assistant_masks:  # transformers' own tracking of the answers takes quadratic time
+            template = mark_answers(template)
         rendered = render_jinja_template(
             [chat.messages for chat in chats],
             cast(Any, self.tools),
             cast(Any, self.documents),
             template,
-            self.assistant_masks,
-            self.continue_final_message,
-            self.add_generation_prompt,
-            **variables,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
+            **{**named_tokens, **self.variables},
         )
-        return cast(tuple[list[str], list[Spans]], rendered)
+        return cast(list[str], rendered[0])
+
+    def finish(self, prompts: list[str], escaped: ControlTokens | None) -> list[str]:
+        """What `render` returned -> the prompts to tokenize."""
+        if escaped is not None:
+            prompts = [escaped.escape_unmarked(prompt) for prompt in prompts]
+        if self.variables.get("for_training"):
+            prompts = [break_at_answers(prompt) for prompt in prompts]
+        return prompts

@@ -7,19 +7,14 @@ tokenizer is made to break the text at each of them.
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from collections.abc import Iterable
 
-from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 # The marks are random, so that no message can hold them.
 BREAK = f"\ue000{secrets.token_hex(12)}\ue001"  # no token spans it
 ANSWER = f"\ue000{secrets.token_hex(12)}\ue001"  # at the start and the end of each of the assistant's answers
-LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-
-Spans: TypeAlias = Sequence[tuple[int, int]]  # each is the start and the end of a run of characters
+GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
 
 
 class ControlTokens:
@@ -39,70 +34,12 @@ class ControlTokens:
         return "".join(self.mark(piece) for piece in rendered.split(BREAK))
 
 
-def delimit_answers(rendered: str, answers: Spans) -> str:
-    """Marks, unlike indices, stay in place when the placeholders around them grow."""
-    cuts = [0]
-    for start, end in answers:
-        cuts += [start, end]
-    cuts.append(len(rendered))
-    return ANSWER.join(rendered[start:end] for start, end in pairwise(cuts))
+def mark_answers(template: str) -> str:
+    """Makes each `generation` tag write an `ANSWER`. Marks, unlike indices, stay in place when placeholders grow."""
+    # Block tags, so that the white space around them is trimmed as it was.
+    return GENERATION_TAG.sub(rf"{{%\1 if true %}}{ANSWER}{{% endif \2%}}", template)
 
 
 def break_at_answers(delimited: str) -> str:
     """`generate` cannot merge the prompt's last characters with the answer's first, so training must not either."""
     return delimited.replace(ANSWER, BREAK + ANSWER)
-
-
-def tokenize(
-    tokenizer: PreTrainedTokenizerBase, prompts: list[str], assistant_masks: bool, **options: Any
-) -> dict[str, Any]:
-    """Tokenize prompts that may hold marks. No token spans a `BREAK`, and `ANSWER`s leave no trace in the ids."""
-    _check_characters(prompts)
-    pieces = [prompt.replace(ANSWER, "").split(BREAK) for prompt in prompts]
-    is_broken = any(len(row) > 1 for row in pieces)
-    if is_broken:
-        encoded = tokenizer(pieces, is_split_into_words=True, **options)
-    else:
-        encoded = tokenizer([row[0] for row in pieces], **options)
-    output = dict(encoded)
-    if not assistant_masks and "offset_mapping" not in output:
-        return output
-
-    offsets = []
-    for row in range(len(prompts)):
-        encoding = encoded[row]
-        offsets.append(_offsets_in_whole_text(encoding, pieces[row]) if is_broken else encoding.offsets)
-    if "offset_mapping" in output:
-        output["offset_mapping"] = offsets
-    if assistant_masks:
-        output["assistant_masks"] = [_answer_mask(prompt, row) for prompt, row in zip(prompts, offsets, strict=True)]
-    return output
-
-
-def _check_characters(prompts: list[str]) -> None:
-    for row, prompt in enumerate(prompts):
-        found = LONE_SURROGATE.search(prompt)
-        if found:
-            raise ValueError(f"Prompt {row} has {found[0]!a}, which is no character. Check the encoding of its text.")
-
-
-def _offsets_in_whole_text(encoding: Encoding, pieces: list[str]) -> Spans:
-    """The tokenizer counts each token's characters from the start of its piece."""
-    piece_starts = [0, *accumulate(len(piece) for piece in pieces)]
-    offsets = []
-    for (start, end), piece in zip(encoding.offsets, encoding.word_ids, strict=True):
-        shift = 0 if piece is None else piece_starts[piece]  # padding and an added <s> are in no piece
-        offsets.append((start + shift, end + shift))
-    return offsets
-
-
-def _answer_mask(prompt: str, offsets: Spans) -> list[int]:
-    """1 for each token that overlaps an answer."""
-    sections = prompt.replace(BREAK, "").split(ANSWER)  # every second one is an answer
-    section_ends = list(accumulate(len(section) for section in sections))
-    answers = list(zip(section_ends[:-1:2], section_ends[1::2], strict=True))
-    mask = []
-    for start, end in offsets:
-        overlaps = any(start < answer_end and end > answer_start for answer_start, answer_end in answers)
-        mask.append(int(overlaps))
-    return mask

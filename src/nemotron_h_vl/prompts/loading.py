@@ -1,5 +1,6 @@
 """What the `from_pretrained` of every processor here adds to transformers' own."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,8 @@ TOKENIZER_OPTIONS = {
 }
 MODEL_OPTIONS = {"dtype", "torch_dtype", "device_map"}  # scripts often pass them to every from_pretrained alike
 LOAD_OPTIONS = PART_OPTIONS | HUB_OPTIONS | TOKENIZER_OPTIONS | MODEL_OPTIONS
+# The SHA-256 of each template that a release of this project saved, and that a later one has corrected.
+SUPERSEDED_TEMPLATES = {"372d9acc3f5722b1ede16fac8770bf093e9d664316ca92a0b3cdd93e023fddb1"}
 
 
 def load_with_settings(
@@ -49,7 +52,8 @@ def load_with_settings(
     """Returns what `load` does: the processor, in a tuple with the unused options if those were asked for.
 
     `settings` is a `TypedDict` of the options that are attributes of the image processor. `template` replaces the chat
-    template of a checkpoint that does not have this `auto_map`, and so was not saved by this code.
+    template of a checkpoint that does not have this `auto_map`, and so was not saved by this code. It also replaces
+    its own earlier versions.
     """
     setting_names = list(settings.__annotations__)
     if not is_from_pipeline(options):  # a pipeline passes on every option of the model
@@ -62,12 +66,19 @@ def load_with_settings(
     for name, value in given_settings.items():
         if value is not None:
             setattr(processor.image_processor, name, value)
-    if not _was_saved_with(processor, auto_map) and not options.get("chat_template"):
+    is_replaceable = not _was_saved_with(processor, auto_map) or _is_superseded(processor.chat_template)
+    if is_replaceable and not options.get("chat_template"):
         processor.chat_template = template or processor.chat_template
         processor.tokenizer.chat_template = processor.chat_template
     if "padding_side" not in processor.tokenizer.init_kwargs:
         processor.tokenizer.padding_side = "left"  # either side is right, but generate warns about the other
+    if is_from_pipeline(options):
+        processor.tokenizer.response_template = None  # with one, a pipeline raises on a malformed tool call
     return loaded
+
+
+def _is_superseded(template: object) -> bool:
+    return isinstance(template, str) and hashlib.sha256(template.encode()).hexdigest() in SUPERSEDED_TEMPLATES
 
 
 def _was_saved_with(processor: ProcessorMixin, auto_map: dict[str, str]) -> bool:

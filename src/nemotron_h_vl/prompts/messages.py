@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from nemotron_h_vl.media.images import Images
 from nemotron_h_vl.media.videos import Videos
+from nemotron_h_vl.prompts.tool_results import embedded_media
 
 # For each kind of media, the types that its part may have. Each is also a key that may hold the source.
 PART_TYPES = {"image": ("image", "image_url"), "video": ("video", "video_url")}
@@ -51,9 +52,9 @@ def read_chat(conversation: GivenChat, call_options: Collection[str]) -> Chat:
     for message in system_first:
         role = message["role"]
         content = message.get("content")
-        if role == "tool" and not _holds_media(content):
-            continue  # any other result is data
-        if isinstance(content, list | tuple):
+        if role == "tool":
+            _refuse_media(content)  # any other result is data
+        elif isinstance(content, list | tuple):
             message["content"] = [_read_part(part, role, chat, call_options) for part in content]
         elif not isinstance(content, str | None):
             raise TypeError(f"The content of a message is a string or a list of parts, not {type(content).__name__}.")
@@ -92,11 +93,21 @@ def _media_kind(part: object) -> str | None:
     return None
 
 
-def _holds_media(content: object) -> bool:
+def _refuse_media(result: object) -> None:
     """Stricter than `source_keys`, because a tool's search result may well have the type "video" and a "url"."""
-    if not isinstance(content, list | tuple):
-        return False
-    return any(part["type"] in part or "base64" in part for part in content if _media_kind(part))
+    parts = result if isinstance(result, list | tuple) else ()
+    for part in parts:
+        kind = _media_kind(part)
+        if kind and part.get(part["type"]) is not None:
+            raise _misplaced(kind, "tool")
+    kind = embedded_media(result)
+    if kind:
+        raise _misplaced(kind, "tool")
+
+
+def _misplaced(kind: str, role: str) -> ValueError:
+    way_out = "Put it in a user message" if kind in PART_TYPES else "Leave it out"
+    return ValueError(f"The model takes no {kind} in a message of the role {role!r}. {way_out}.")
 
 
 def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) -> Part:
@@ -111,7 +122,7 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
             f"not {part!r:.100}."
         )
     if role not in ("system", "user"):
-        raise ValueError(f"The model takes no {kind} in a message of the role {role!r}. Put it in a user message.")
+        raise _misplaced(kind, role)
     given = sorted(key for key, value in part.items() if value is not None)
     misplaced = [key for key in given if key in call_options]
     if misplaced:

@@ -1,31 +1,28 @@
 """The options that a call of the processor takes, so that none is accepted and ignored."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from transformers.processing_utils import TextKwargs
 
 from nemotron_h_vl.media.limits import LIMIT_NAMES
+from nemotron_h_vl.prompts.foreign_options import FOREIGN_OPTIONS, NANO_OPTIONS, Fixed, without_foreign
 
 # The outputs that list media in order, so that a longer history or a further row only appends to them.
 MEDIA_KEYS = ("pixel_values", "num_patches", "pixel_values_videos", "video_num_frames")
 MEDIA_OPTIONS = {*LIMIT_NAMES, "fps", "num_frames", "video_metadata"}
-UNSUPPORTED_TEXT_OPTIONS = {
-    "is_split_into_words",
-    "return_mm_token_type_ids",
-    "return_overflowing_tokens",
-    "return_text_replacement_offsets",
-    "sanitize_control_tokens",  # only apply_chat_template can tell a message's text from the template's
-}
-TEXT_OPTIONS = set(TextKwargs.__annotations__) - UNSUPPORTED_TEXT_OPTIONS
+TEXT_OPTIONS = set(TextKwargs.__annotations__) - FOREIGN_OPTIONS.keys()
 OPTION_GROUPS = ("text_kwargs", "images_kwargs", "videos_kwargs", "common_kwargs")
 
 
-def flatten_options(given: dict[str, Any], media_options: Collection[str] = MEDIA_OPTIONS) -> dict[str, Any]:
+def flatten_options(
+    given: dict[str, Any], media_options: Collection[str] = MEDIA_OPTIONS, foreign: Mapping[str, Fixed] = NANO_OPTIONS
+) -> dict[str, Any]:
     """Options come flat, or in groups such as `images_kwargs={...}`."""
     options = {name: value for name, value in given.items() if name not in OPTION_GROUPS}
     for group in OPTION_GROUPS:
         options = _merge_options(options, given.get(group) or {})
+    options = without_foreign(options, foreign)
     refuse_unknown(options, {*media_options, *TEXT_OPTIONS})
     return options
 
@@ -34,7 +31,7 @@ def split_template_keywords(
     keywords: dict[str, Any], processor_kwargs: dict[str, Any] | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The further keywords of `apply_chat_template` -> the processor's options, and the template's variables."""
-    option_names = {*MEDIA_OPTIONS, *TEXT_OPTIONS, *OPTION_GROUPS}
+    option_names = {*MEDIA_OPTIONS, *TEXT_OPTIONS, *NANO_OPTIONS, *OPTION_GROUPS}
     direct = {name: value for name, value in keywords.items() if name in option_names}
     variables = {name: value for name, value in keywords.items() if name not in option_names}
     options = flatten_options(_merge_options(direct, processor_kwargs or {}))
