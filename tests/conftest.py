@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 import huggingface_hub
 import pytest
 import torch
-from support import checkpoints
+from support import OFTEN_ABSENT, checkpoints
 from support.pretend_cuda import pretend_cuda
 from transformers import AutoProcessor
 
@@ -18,6 +18,25 @@ huggingface_hub.constants.HF_HUB_OFFLINE = True  # PEFT imports bitsandbytes, wh
 # For the GPU tests: no autotuning, which takes minutes, and float32 products that are not rounded to TF32.
 os.environ.setdefault("MAMBA_DETERMINISTIC", "1")
 os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+
+
+class ModuleOnBareMachine(pytest.Module):
+    """A rented GPU machine may lack what other tests import. That skips a file, and does not stop the whole run."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and cause.name.partition(".")[0] in OFTEN_ABSENT:
+                pytest.skip(f"{self.nodeid} needs {cause.name}")
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("markexpr") == "gpu":
+        return ModuleOnBareMachine.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_runtest_setup(item):

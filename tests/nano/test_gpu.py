@@ -14,6 +14,7 @@ from support import (
 from torch.profiler import ProfilerActivity, profile
 
 from nemotron_h_vl import NemotronHCache
+from nemotron_h_vl.ops.mamba_cuda import missing_packages
 
 pytestmark = pytest.mark.gpu
 
@@ -68,7 +69,11 @@ def kernels_of(function):
 
 def test_auto_runs_all_five_kernels(model):
     launched = kernels_of(lambda: model.cuda().generate(text_ids(1, 40).cuda(), max_new_tokens=2))
-    for kernel in ("conv1d_channellast_fwd", "conv1d_update", "_chunk_scan_fwd", "_scan_update", "_layer_norm_fwd"):
+    if "causal-conv1d" in missing_packages():
+        convolutions = ("_convolve_kernel", "_convolve_step_kernel")
+    else:
+        convolutions = ("conv1d_channellast_fwd", "conv1d_update")
+    for kernel in (*convolutions, "_chunk_scan_fwd", "_scan_update", "_layer_norm_fwd"):
         assert kernel in launched
 
 

@@ -6,12 +6,13 @@ import re
 import sys
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support import ROOT, assert_close, chat_inputs, clip, data_url, encoded, picture, run_python, says
-from support.video_samples import CODECS, av, frame_numbers, numbered_frame, write_video
+from support.video_samples import CODECS, frame_numbers, numbered_frame, write_video
 from transformers.video_utils import VideoMetadata
 
 from nemotron_h_vl import video_io

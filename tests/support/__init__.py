@@ -19,6 +19,19 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "src" / "nemotron_h_vl"
 FIRST_TEXT_TOKEN, VOCABULARY_SIZE = 10, 266
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# What a rented machine with torch, transformers and pytest may lack.
+OFTEN_ABSENT = (
+    "av",
+    "bitsandbytes",
+    "datasets",
+    "mistral_common",
+    "peft",
+    "pillow_heif",
+    "pylatexenc",
+    "pypdfium2",
+    "sklearn",
+    "trl",
+)
 
 
 def picture(seed, width, height):

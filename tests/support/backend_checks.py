@@ -9,7 +9,6 @@ import sys
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from support import checkpoints, conv_stand_in, scattered_mask, text_ids, triton_without_gpu
 
 from nemotron_h_vl import LORA_TARGETS, NemotronH_Nano_VL_V2_Config, NemotronHCache
@@ -85,7 +84,8 @@ def packing_errors(model, sizes):
 
 
 def adapters_without_gradient(model):
-    adapted = get_peft_model(model, LoraConfig(target_modules=LORA_TARGETS, init_lora_weights=False)).train()
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=LORA_TARGETS, init_lora_weights=False)).train()
     ids = text_ids(1, 9).to(model.device)
     adapted(input_ids=ids, labels=ids).loss.backward()
     return [

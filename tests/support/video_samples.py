@@ -5,7 +5,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-av = pytest.importorskip("av")
 BITS, BAR = 12, 8
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".ts": "libx264", ".webm": "libvpx-vp9"}
 CODECS |= {".avi": "mpeg4", ".h264": "libx264", ".gif": "gif", ".mpg": "mpeg2video"}
@@ -25,6 +24,7 @@ def frame_numbers(tiles):
 
 def write_video(path, frames, rate=10, times=None, codec=None, settings=None, audio_seconds=0, prepare=None, **muxer):
     """`frames` is a count or a list of arrays. `times`, in milliseconds, gives a variable rate."""
+    av = pytest.importorskip("av")
     frames = [numbered_frame(number) for number in range(frames)] if isinstance(frames, int) else frames
     with av.open(str(path), "w", options=muxer) as container:
         stream = container.add_stream(codec or CODECS[path.suffix], rate=rate, options=settings or {})
