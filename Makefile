@@ -43,7 +43,9 @@ lint: .venv/.test-tools
 	$(BIN)/mypy src checkout.py video_io.py scripts/write_repo_files.py scripts/draw_readme_picture.py
 
 bench: .venv/.test-tools
-	$(BIN)/python -m benchmarks cpu --write
+	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
+	then $(BIN)/python -m benchmarks gpu-check --out "$$(mktemp -d)" --write; \
+	else $(BIN)/python -m benchmarks cpu --write; fi
 
 bench-parts: .venv/.test-tools
 	$(BIN)/python -m benchmarks scan

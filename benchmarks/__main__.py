@@ -6,6 +6,7 @@ import sys
 
 COMMAND = "python -m benchmarks"
 SUMMARIES = {
+    "gpu-check": "Check a GPU installation, and time the models beside their targets and the hardware's limits",
     "cpu": "Prefill, decoding and the vision encoder on a CPU, beside transformers and torch's matrix products",
     "scan": "One Mamba layer's scan, beside transformers' torch code",
     "photograph": "First token, decoding and memory for a photograph of 13 tiles",

@@ -1,5 +1,6 @@
 """Timings of `generate`."""
 
+import time
 from typing import Any
 
 import torch
@@ -14,15 +15,15 @@ SETTLING_STEPS = 4  # the static step warms up, and a graph is captured, in thes
 
 
 class Stopwatch(BaseStreamer):
-    """Notes the seconds from its creation to every token."""
+    """Notes the seconds from its creation to every token's arrival on the host. It makes the host wait no further."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
         self.start = clock(device)
         self.times: list[float] = []
 
     def put(self, value: Tensor) -> None:
-        self.times.append(clock(self.device) - self.start)
+        value.tolist()  # as any streamer would
+        self.times.append(time.perf_counter() - self.start)
 
     def end(self) -> None:
         del self.times[0]  # the prompt
