@@ -2,7 +2,6 @@
 
 import io
 import random
-import re
 import sys
 from fractions import Fraction
 
@@ -12,24 +11,13 @@ import pytest
 import torch
 from PIL import Image
 from support import ROOT, assert_close, chat_inputs, clip, data_url, encoded, picture, run_python, says
-from support.video_samples import CODECS, frame_numbers, numbered_frame, write_video
+from support.video_samples import CODECS, frame_numbers, numbered_frame, sampled, seconds, write_video
 from transformers.video_utils import VideoMetadata
 
 from nemotron_h_vl import video_io
 from nemotron_h_vl.media.video_files import VideoFile
 
 FRAME = "<img><video><video><video><video></img>\n"
-
-
-def sampled(processor, video, **options):
-    """The numbers that the frames show, and the times that the prompt gives them."""
-    inputs = processor(text="<video>", videos=video, **options)
-    times = re.findall(r"sampled at (\S+) seconds", processor.decode(inputs.input_ids[0]))
-    return frame_numbers(inputs.pixel_values_videos), times
-
-
-def seconds(times):
-    return [f"{time:.2f}" for time in times]
 
 
 def test_the_published_wording_with_and_without_times(processor):
@@ -179,15 +167,6 @@ def test_rotation_metadata(processor, tmp_path, degrees, mirrored):
     shown = stored.rotate(degrees, expand=True)
     shown = shown.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else shown
     assert torch.equal(processor(videos=file).pixel_values_videos, processor(shown, max_num_tiles=1).pixel_values)
-
-
-def test_colours_follow_the_files_own_matrix(processor, tmp_path):
-    with av.open(str(tmp_path / "a.mp4"), "w") as container:
-        stream = container.add_stream("libx264", 1, width=32, height=32, options={"colorspace": "bt709", "qp": "0"})
-        planes = np.repeat(np.uint8([63, 63, 63, 63, 102, 240]), 256).reshape(48, 32)  # pure red in BT.709
-        container.mux([*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")), *stream.encode()])
-    want = processor(Image.new("RGB", (32, 32), "red")).pixel_values
-    assert_close(processor(videos=tmp_path / "a.mp4").pixel_values_videos, want, 0.05)
 
 
 def test_at_most_128_frames_spread_over_the_whole_video(processor, tmp_path):

@@ -6,7 +6,7 @@ from nemotron_h_vl.cli.arguments import Options, only_limits
 from nemotron_h_vl.media.files import MediaFile, UnreadableFileError
 from nemotron_h_vl.media.images import Picture, identify
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.video_files import UnknownFormatError
+from nemotron_h_vl.media.video_decoder import UnknownFormatError
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
 from nemotron_h_vl.media.video_sampling import Sampling
 from nemotron_h_vl.media.videos import Video

@@ -14,6 +14,7 @@ from nemotron_h_vl.media.files import MediaFile
 # PyAV's classes. It is optional, and transformers would require it of a checkpoint whose code named it in an import.
 Container: TypeAlias = Any
 Stream: TypeAlias = Any
+Packet: TypeAlias = Any
 Frame: TypeAlias = Any
 
 # Times are in ticks of the stream's clock: pts is when a frame is shown, and dts when it is decoded.
@@ -21,6 +22,8 @@ PACKET_FIELDS = [("pts", "i8"), ("dts", "i8"), ("duration", "i8"), ("is_key", "?
 NO_TIME = np.iinfo(np.int64).min
 STATE_THEIR_DURATION = ("mov", "matroska", "avi")  # for the other containers, FFmpeg estimates it
 DURATION_SLACK_SECONDS = 0.25
+JOINABLE = ("mpegts", "mpeg")  # files of these formats can be joined by appending one to another
+LONGEST_PAUSE_SECONDS = 10  # in those, FFmpeg takes a longer one for a jump of the clock
 GIF_END = b"\0;"
 
 
@@ -50,12 +53,18 @@ def read_packets(container: Container, stream: Stream, file: MediaFile) -> np.nd
     return packets
 
 
-def join_restarts(packets: np.ndarray) -> None:
-    """In recordings that were joined end to end, the clock goes back at a key frame. Make it run on instead."""
+def join_recordings(container: Container, stream: Stream, packets: np.ndarray) -> None:
+    """In recordings that were joined end to end, the clock jumps at a key frame. Make it run on instead."""
+    if container.format.name.startswith("mov"):  # where it goes back for each cut of an edit list, over hidden frames
+        return
     pts = packets["pts"]
-    goes_back = packets["is_key"][1:] & (pts[1:] < pts[:-1])
-    for index in np.flatnonzero(goes_back) + 1:
-        earlier_ends = pts[:index] + packets["duration"][:index].clip(min=1)
+    durations = packets["duration"].clip(min=1)
+    jumps = pts[1:] < pts[:-1]
+    if container.format.name in JOINABLE:
+        pauses = (pts[1:] - pts[:-1] - durations[:-1]) * float(stream.time_base)
+        jumps |= pauses > LONGEST_PAUSE_SECONDS
+    for index in np.flatnonzero(packets["is_key"][1:] & jumps) + 1:
+        earlier_ends = pts[:index] + durations[:index]
         pts[index:] += earlier_ends.max() - pts[index]
 
 
@@ -64,7 +73,7 @@ def packets_needed(packets: np.ndarray, ticks: list[int]) -> np.ndarray:
     pts = packets["pts"]
     keys = np.flatnonzero(packets["is_key"])
     needed = np.zeros(len(packets), bool)
-    for index in np.flatnonzero(np.isin(pts, ticks)).tolist():
+    for index in np.flatnonzero(np.isin(pts, ticks) & packets["is_shown"]).tolist():
         # A frame that is shown before the last key frame refers to the frames before that one.
         earlier_keys = keys[(keys <= index) & (pts[keys] <= pts[index])]
         needed[earlier_keys.max(initial=0) : index + 1] = True

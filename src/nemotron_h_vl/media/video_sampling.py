@@ -24,6 +24,8 @@ class Choice(NamedTuple):
 class Sampling:
     """Takes `fps` frames a second or `num_frames` in all, evenly, and never more than `max_frames`."""
 
+    corrects_frames = True  # whether a file's frames are deinterlaced, tone-mapped and cropped as by a player
+
     def __init__(self, limits: Limits, fps: float | None = None, num_frames: int | None = None) -> None:
         if fps is not None and num_frames is not None:
             raise ValueError(f"fps={fps} and num_frames={num_frames} each choose the frames. Give one of them.")
@@ -34,7 +36,7 @@ class Sampling:
 
     def choose_in_file(self, file: VideoFile) -> Choice:
         indices = self._choose(file.times, file.duration, self.fps or DEFAULT_FPS)
-        return Choice(file.times, indices)
+        return Choice(file.start + file.times, indices)
 
     def choose_among_frames(self, count: int, metadata: Metadata) -> Choice:
         """Frames count as sampled already, as they do for the published processor, unless the call asks for fewer."""

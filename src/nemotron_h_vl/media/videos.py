@@ -36,23 +36,43 @@ class Video:
         if is_file_source(source):
             if metadata is not None:
                 raise ValueError("video_metadata is for frames. A video file has its own times: give None for it.")
-            self.file = VideoFile(MediaFile.of(source, limits), limits)
+            self.file = VideoFile(MediaFile.of(source, limits), limits, sampling.corrects_frames)
             choice = sampling.choose_in_file(self.file)
         else:
             frames = cast(Sequence[ImageSource], source)
             choice = sampling.choose_among_frames(len(frames), metadata or {})
             self.frames = [frames[index] for index in choice.indices]
         self.indices = choice.indices
-        self.times: list[float] | None = None if choice.times is None else choice.times[choice.indices].tolist()
+        self._all_times = choice.times
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    @property
+    def times(self) -> list[float] | None:
+        return None if self._all_times is None else list(self._all_times[self.indices].tolist())
+
     def read(self) -> Iterator[tuple[int, np.ndarray]]:
-        """(number, RGB values) for each chosen frame, one at a time."""
-        if self.file is not None:
-            return self.file.read(self.indices)
-        return enumerate(Picture(frame, self.limits).read() for frame in self.frames)
+        """(number, RGB values) for each chosen frame, one at a time.
+
+        If a chosen frame turns out to be damaged, its neighbour takes its place and the numbers start again. So the
+        length, which can only fall, and the times are final only afterwards.
+        """
+        if self.file is None:
+            return enumerate(Picture(frame, self.limits).read() for frame in self.frames)
+        return self._read_file(self.file)
+
+    def _read_file(self, file: VideoFile) -> Iterator[tuple[int, np.ndarray]]:
+        for _ in range(2):
+            found = 0
+            for number, rgb in file.read(self.indices):
+                found += 1
+                yield number, rgb
+            if found == len(self):
+                return
+            self.indices = file.nearest_decodable(self.indices)
+        with file.file.reading("video"):
+            raise OSError("it is damaged, and gives other frames each time that it is decoded")
 
 
 def sample_videos(videos: Videos, metadata: object, sampling: Sampling, limits: Limits) -> list[Video | Tiled]:

@@ -234,13 +234,13 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
             output["num_patches"] = [len(cast(Tiled, picture)) for picture in pictures]
         elif pictures:
             output = self.image_processor.tile_pictures(pictures, limits)
+        if clips and not skip_pixels:  # ahead of their text, since damaged frames are found only now
+            output["pixel_values_videos"] = tile_videos(clips, self.image_processor)
+            output["video_num_frames"] = [len(clip) for clip in clips]
         if prompts:
             prompts = self._expand(prompts, output.get("num_patches", []), clips)
             options.setdefault("padding", return_tensors is not None)
             output = self._tokenize(prompts, options, assistant_masks, limits) | output
-        if clips and not skip_pixels:
-            output["pixel_values_videos"] = tile_videos(clips, self.image_processor)
-            output["video_num_frames"] = [len(clip) for clip in clips]
         return ModelInputs(output, return_tensors, lists_tile_counts=True)
 
     def _escape_placeholders(self, text: str) -> str:

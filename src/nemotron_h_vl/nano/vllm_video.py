@@ -14,6 +14,8 @@ DEFAULT_NUM_FRAMES = 32
 class VllmSampling(Sampling):
     """`num_frames` and `fps` mean what they do in `--media-io-kwargs`: both are upper bounds, and they combine."""
 
+    corrects_frames = False
+
     def __init__(self, limits: Limits, fps: float | None = None, num_frames: int | None = None) -> None:
         super().__init__(limits, num_frames=num_frames)
         self.fps = None if fps is None else positive_number("fps", fps)
