@@ -3,10 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 MAMBA_SSM := MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation 'mamba-ssm>=2.3.2'
 OLDEST_TRANSFORMERS := 5.17.0
+OLDEST_MEDIA := $(shell grep -oE '"(av|pillow|pillow-heif)>=[0-9.]+"' pyproject.toml | sed 's/>=/==/')
 VLLM_VERSIONS ?= 0.36.0 0.33.0
 VLLM_FOLDER ?= .venv
 
-.PHONY: tools demo test test-quick test-oldest test-gpu test-vllm kernels lint bench bench-parts
+.PHONY: tools demo test test-quick test-oldest test-oldest-media test-gpu test-vllm kernels lint bench bench-parts
 
 demo: .venv/.package
 	$(BIN)/nemotron-h-vl ask "What is in the picture?" src/nemotron_h_vl/demo/scene.png --model demo
@@ -23,6 +24,10 @@ test-quick: .venv/.test-tools
 test-oldest: .venv/.test-tools .venv/transformers-$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -p xdist -n 2 --dist worksteal -m "not gpu" --ignore tests/ops/test_mamba_backends.py --ignore tests/test_install.py $(TESTS)
+
+test-oldest-media: .venv/.test-tools .venv/oldest-media
+	PYTHONPATH=$(CURDIR)/.venv/oldest-media OMP_NUM_THREADS=1 $(BIN)/pytest tests/media tests/documents \
+		tests/nano/test_image_processing.py tests/nano/test_video_processing.py tests/parse/test_processor.py
 
 test-gpu: .venv/.test-tools
 	$(BIN)/pytest -m gpu
@@ -75,6 +80,10 @@ bench-parts: .venv/.test-tools
 
 .venv/transformers-%: | .venv/.package
 	$(PIP) --target $@ transformers==$*
+
+.venv/oldest-media: pyproject.toml | .venv/.package
+	rm -rf $@
+	$(PIP) --no-deps --target $@ $(OLDEST_MEDIA)
 
 $(VLLM_FOLDER)/vllm-%/.built:
 	$(PYTHON) -m venv $(@D)

@@ -8,9 +8,11 @@ import pytest
 import torch
 from support import clip
 from support.conversations import checked
-from support.video_samples import av, sampled, seconds, write_video
+from support.video_samples import sampled, seconds, write_video
 
 from nemotron_h_vl import Conversation
+
+av = pytest.importorskip("av")
 
 # No frame refers to another, so each sound one still shows its number.
 ALL_KEY_FRAMES = {"x264-params": "keyint=1"}

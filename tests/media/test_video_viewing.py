@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from support import picture
-from support.video_samples import av, numbered_frame, sampled, seconds, write_video
+from support.video_samples import numbered_frame, sampled, seconds, write_video
 
 from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.limits import Limits
 from nemotron_h_vl.media.video_files import VideoFile
+
+av = pytest.importorskip("av")
 
 # A matrix's name in FFmpeg -> the shares of red and blue in its luma.
 MATRICES = {"bt709": (0.2126, 0.0722), "smpte170m": (0.299, 0.114), "bt2020nc": (0.2627, 0.0593)}
