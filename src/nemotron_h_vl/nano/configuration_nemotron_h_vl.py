@@ -77,6 +77,7 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
             vision = RADIOConfig(**options)
         self.llm_config = llm
         self.vision_config = vision
+        kwargs.pop("vocab_size", None)  # the language model's config alone decides it
 
         if self.video_pruning_rate is None:
             self.video_pruning_rate = 0.0 if self.for_vllm else PUBLISHED_PRUNING_RATE
@@ -133,6 +134,15 @@ class NemotronH_Nano_VL_V2_Config(SavesCode, PreTrainedConfig):
     @mamba_backend.setter
     def mamba_backend(self, backend: str) -> None:
         self.llm_config.mamba_backend = backend
+
+    @property
+    def vocab_size(self) -> int:
+        """PEFT compares this with the checkpoint's, and saves the embeddings with an adapter if they were resized."""
+        return self.llm_config.vocab_size
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        self.llm_config.vocab_size = size
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()

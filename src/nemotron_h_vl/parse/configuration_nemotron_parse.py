@@ -128,11 +128,11 @@ class NemotronParseConfig(SavesCode, PreTrainedConfig):
         self.encoder = encoder
         self.decoder = decoder
         self.image_size = list(self.image_size)
+        kwargs.pop("vocab_size", None)
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         self.auto_map = dict(AUTO_MAP)  # what is saved from here holds this code, not the published code
         self.vision_spatial_dim = self.encoder.sizes.hidden_size
         self.vision_summary_dim = self.vision_spatial_dim * sum(self.encoder.class_tokens_in_summary)
-        self.vocab_size = self.decoder.vocab_size
         self.max_sequence_length = self.max_sequence_length  # now that there is a decoder to tell
         check_fixed(self, FIXED_OPTIONS)
         if self.num_extra_heads not in (0, 1):
@@ -149,11 +149,20 @@ class NemotronParseConfig(SavesCode, PreTrainedConfig):
             raise ValueError(EARLIER_RELEASE)
         return super().from_dict(config_dict, **kwargs)
 
+    @property
+    def vocab_size(self) -> int:
+        """PEFT compares this with the checkpoint's, and saves the embeddings with an adapter if they were resized."""
+        return self.decoder.vocab_size
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        self.decoder.vocab_size = size
+
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.decoder
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
-        saved["vocab_size"] = self.decoder.vocab_size  # which may have been resized
+        saved["vocab_size"] = self.vocab_size
         share_dtype(saved, self.sub_configs)
         return saved
