@@ -1,5 +1,7 @@
 """Round a matrix to FP8 or NVFP4, into the tensors that ModelOpt writes for it."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,11 +21,11 @@ def encode(matrix: Tensor, algorithm: str, amax: float | None = None) -> dict[st
     `amax` is the magnitude that the largest code stands for, by default the matrix's largest. Matrices that an engine
     fuses into one must be given the same.
     """
-    if amax is None:
-        amax = largest_magnitude(matrix)
-    limit = torch.tensor(amax or 1.0, dtype=torch.float32, device=matrix.device)  # any scale suits a matrix of zeros
-    if not limit.isfinite():
-        raise ValueError(f"A matrix that holds {amax} cannot be quantised.")
+    largest = largest_magnitude(matrix)
+    if not math.isfinite(largest):
+        raise ValueError(f"A matrix that holds {largest} cannot be quantised.")
+    # Any scale suits a matrix of zeros.
+    limit = torch.tensor(amax or largest or 1.0, dtype=torch.float32, device=matrix.device)
     if algorithm == "FP8":
         return _encode_fp8(matrix, limit / FP8_MAX)
     if algorithm == "NVFP4":

@@ -1,21 +1,21 @@
 """Recognise ModelOpt's FP8 and NVFP4 exports by their scale tensors, and give a model the layers that hold them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nemotron_h_vl.quantization.headers import FilePath, Header
+from nemotron_h_vl.quantization.headers import FilePath, Header, read_json
 from nemotron_h_vl.quantization.linear import PackedLinear, ScaledLinear
 
 Settings = Mapping[str, Any]  # JSON: config.json's `quantization_config`, or all of hf_quant_config.json
 
 SETTINGS_FILE = "hf_quant_config.json"
 ALGORITHMS = ("FP8", "NVFP4")
+# The names of the same layouts in an export that has no scales for the activations.
+WEIGHTS_ONLY = {"FP8": "W8A16_FP8", "NVFP4": "W4A16_NVFP4"}
 WEIGHT_SCALES = {"weight_scale", "weight_scale_2"}
 UNUSED_SCALES = {"input_scale", "k_scale", "v_scale"}  # for activations and the cache; kept only to be saved again
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
@@ -32,14 +32,16 @@ def is_another_library(quantization_config: Settings | None) -> bool:
 
 def read_settings(path: FilePath | None) -> Settings | None:
     """The content of hf_quant_config.json, if it is there."""
-    return json.loads(Path(path).read_bytes()) if path else None
+    return read_json(path) if path else None
 
 
 def declared_algorithm(*descriptions: Settings | None) -> str | None:
     """What config.json's `quantization_config` or hf_quant_config.json names. Refuses what cannot be decoded."""
+    layouts = {name: algorithm for algorithm, name in WEIGHTS_ONLY.items()}
     declared: str | None = None
     for settings in filter(None, descriptions):
         algorithm = settings.get("quantization", settings).get("quant_algo")
+        algorithm = layouts.get(algorithm, algorithm)
         if algorithm not in (None, *ALGORITHMS):
             raise ValueError(f"The checkpoint is quantised with {algorithm}. {WAY_OUT}")
         declared = declared or algorithm
