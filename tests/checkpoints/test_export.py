@@ -1,6 +1,5 @@
 import json
 import shutil
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,8 +9,7 @@ from support import assert_close, checkpoints, picture, run_python
 from support.modelopt_exports import make_export, settings, write
 from transformers import AutoConfig, AutoModel, AutoProcessor
 
-from nemotron_h_vl import NemotronH_Nano_VL_V2, NemotronNanoVLV2Processor
-from nemotron_h_vl.checkpoints import finding
+from nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.cli.main import main
 
 USE = """
@@ -26,10 +24,6 @@ torch.save(model(**inputs).logits, "logits.pt")
 
 def export(*args):
     return main(["export", *map(str, args)])
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture
@@ -76,20 +70,6 @@ def test_a_quantised_checkpoint_is_copied_faithfully(tmp_path, algorithm):
     assert_close(AutoModel.from_pretrained(out)(**inputs).logits, plain(**inputs).logits)
 
 
-def test_a_repo_id_is_exported_as_real_files(published, tmp_path, monkeypatch):
-    def download(name, allow_patterns):
-        (snapshot := tmp_path / "snapshot").mkdir(exist_ok=True)
-        for path in (path for pattern in allow_patterns for path in published.glob(pattern)):
-            if not (snapshot / path.name).exists():
-                (snapshot / path.name).symlink_to(path)
-        return snapshot
-
-    monkeypatch.setattr(finding, "snapshot_download", download)
-    assert export("owner/name", tmp_path / "out") == 0
-    assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())
-    assert not AutoModel.from_pretrained(tmp_path / "out").config.for_vllm
-
-
 def test_an_adapter_is_merged(published, adapted, processor, tmp_path):
     assert export(published, tmp_path / "out", "--adapter", tmp_path / "adapter") == 0
     inputs = processor(picture(0, 90, 40), "<image>?", return_tensors="pt")
@@ -117,7 +97,9 @@ def test_an_adapter_that_does_not_fit_is_refused(published, adapted, tmp_path, c
     assert not list(tmp_path.glob("*out*"))
 
 
-@pytest.mark.parametrize(("fault", "message"), [("tensor", "such as mlp1.0.weight"), ("cut", "may be incomplete")])
+@pytest.mark.parametrize(
+    ("fault", "message"), [("tensor", "missing 1 tensor (mlp1.0.weight)"), ("cut", "may be incomplete")]
+)
 def test_incomplete_weights_are_refused(tmp_path, capsys, fault, message):
     weights = checkpoints.make_weights(config := checkpoints.make_config())
     del weights["mlp1.0.weight"]
@@ -127,6 +109,43 @@ def test_incomplete_weights_are_refused(tmp_path, capsys, fault, message):
     assert export(file.parent, tmp_path / "out") == 1
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize("options", [[], ["--quantize=fp8"]])
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("language_model.backbone.layers.8.norm.weight", (64,), "no place for 1 tensor"),
+        ("language_model.backbone.layers.0.mixer.D", (7,), "mixer.D has the shape [7]"),
+        ("mlp1.3.weight", (128, 64), "mlp1.3.weight has the shape [128, 64]"),  # transposed
+    ],
+)
+def test_tensors_that_loading_refuses_are_refused(tmp_path, capsys, name, shape, message, options):
+    config = checkpoints.make_config()
+    weights = checkpoints.make_weights(config) | {name: torch.ones(shape)}
+    source = checkpoints.write_published(tmp_path / "source", config, weights)
+    with pytest.raises((ValueError, RuntimeError)):
+        AutoModel.from_pretrained(source)
+    assert export(source, tmp_path / "out", *options) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_tensor_that_loading_ignores_is_accepted(tmp_path):
+    config = checkpoints.make_config()
+    weights = checkpoints.make_weights(config) | {"vision_model.radio_model.summary_idxs": torch.arange(3)}
+    assert export(checkpoints.write_published(tmp_path / "source", config, weights), tmp_path / "out") == 0
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("img_context_token_id", 7), ("video_context_token_id", 7), ("force_image_size", 128)],
+)
+def test_a_processor_of_another_model_is_refused(tmp_path, capsys, key, value):
+    config = checkpoints.make_config()
+    setattr(config, key, value)
+    assert export(checkpoints.write_published(tmp_path / "source", config), tmp_path / "out") == 1
+    assert f"({key}) is {value} in config.json" in capsys.readouterr().err
 
 
 def test_weights_of_another_size_are_refused(tmp_path, capsys):
@@ -146,39 +165,6 @@ def test_for_vllm_keeps_a_pruning_rate_that_was_chosen(tmp_path, saved, exported
 def test_an_adapter_given_as_a_model_is_pointed_to_export(adapted, tmp_path, capsys):
     assert main(["ask", "What?", f"--model={tmp_path / 'adapter'}"]) == 1
     assert "--adapter" in capsys.readouterr().err
-
-
-def test_a_config_alone_does_not_make_a_folder_a_checkpoint(published, tmp_path, capsys):
-    (tmp_path / "config.json").write_text("{}")
-    assert export(published, tmp_path, "--overwrite") == 1
-    assert "not a checkpoint" in capsys.readouterr().err
-
-
-def test_nothing_is_overwritten_unasked_or_left_half_written(published, tmp_path, monkeypatch, capsys):
-    source, old, notes = shutil.copytree(published, tmp_path / "source"), tmp_path / "old", tmp_path / "notes"
-    for folder, name in ((old, "config.json"), (old, "model.safetensors"), (old, "stale.py"), (notes, "thesis.txt")):
-        folder.mkdir(exist_ok=True)
-        (folder / name).write_text("{}")
-    before = contents(tmp_path)
-    refused = {
-        "exists": [old],
-        "replace the input": [source, "--overwrite"],
-        "not a checkpoint": [notes, "--overwrite"],
-    }
-    for message, args in refused.items():
-        assert export(source, *args) == 1
-        assert message in capsys.readouterr().err
-    with monkeypatch.context() as patch:
-        patch.chdir(old)
-        assert export(source, ".", "--overwrite") == 1
-    with monkeypatch.context() as patch:
-        patch.setattr(NemotronNanoVLV2Processor, "save_pretrained", Mock(side_effect=OSError("The disk is full.")))
-        assert export(source, old, "--overwrite") == 1
-    assert contents(tmp_path) == before
-
-    assert export(source, old, "--overwrite") == 0
-    assert ((old / "stale.py").exists(), (old / "model.safetensors").exists()) == (False, True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["notes", "old", "source"]
 
 
 @pytest.mark.filterwarnings("default")

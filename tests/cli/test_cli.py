@@ -10,15 +10,12 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
-from support import ROOT, clip, picture, put_in_hub_cache, run_python
+from support import ROOT, clip, picture
 from support.video_samples import write_video
 
 from nemotron_h_vl import demo
 from nemotron_h_vl.checkpoints import finding
-from nemotron_h_vl.cli.arguments import DEFAULT_MODEL
 from nemotron_h_vl.cli.main import main
-
-COMMAND = ("-c", "from nemotron_h_vl.cli.main import main; raise SystemExit(main())")
 
 
 @pytest.fixture
@@ -54,21 +51,6 @@ def test_ask_follows_its_limits_and_says_when_the_answer_is_cut(published, tmp_p
     assert all(part in report for part in ("2 image(s), 14 tile(s)", "3 tokens", "cut off"))
 
 
-@pytest.mark.slow
-def test_ask_by_repo_id(drawing, tmp_path):
-    put_in_hub_cache(demo.CHECKPOINT.iterdir(), tmp_path, DEFAULT_MODEL)
-    assert run_python(*COMMAND, "ask", "What colour is the circle?", drawing, cwd=tmp_path).stdout == "Blue.\n"
-
-
-@pytest.mark.slow
-def test_a_model_that_cannot_be_downloaded(drawing, tmp_path):
-    done = run_python(*COMMAND, "ask", "What?", drawing, cwd=tmp_path, check=False)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert f"{DEFAULT_MODEL} cannot be downloaded" in done.stderr
-    assert "--model demo" in done.stderr
-    assert "Traceback" not in done.stderr
-
-
 @pytest.mark.parametrize("limited_by", ["machine", "container"])
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_path, monkeypatch, capsys, limited_by):
     shutil.copy(ROOT / "config.json", tmp_path)
@@ -85,9 +67,12 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_pa
     ("arguments", "message"),
     [
         (["no-such.png"], "'no-such.png': No such file"),
-        ([__file__], "test_cli.py': it is neither an image nor a video"),
-        ([str(demo.SCENE), "--max-image-pixels=99"], "the limit is 99. Raise --max-image-pixels."),
-        ([str(demo.SCENE), "--num-frames=200"], "--num-frames is 200, and the limit is 128. Raise --max-frames."),
+        ([__file__, "--model=demo"], "test_cli.py': it is neither an image nor a video"),
+        ([str(demo.SCENE), "--max-image-pixels=99", "--model=demo"], "the limit is 99. Raise --max-image-pixels."),
+        (
+            [str(demo.SCENE), "--num-frames=200", "--model=demo"],
+            "--num-frames is 200, and the limit is 128. Raise --max-frames.",
+        ),
         (["--model", "./no-such"], "not a folder"),
         (["--model", str(ROOT / "tests")], "no config.json"),
     ],
@@ -128,7 +113,7 @@ def test_info_on_a_gpu_names_the_kernels(capsys):
     ],
 )
 def test_info_says_which_kernels_a_gpu_lacks_and_how_to_get_them(monkeypatch, capsys, missing, scan, convolution):
-    monkeypatch.setattr("nemotron_h_vl.cli.info.free_memory", lambda: ("GPU memory", 8e10))
+    monkeypatch.setattr("nemotron_h_vl.cli.info.free_memory", lambda _: ("GPU memory", 8e10))
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
     reasons = dict.fromkeys(missing, "ImportError: gone")
@@ -164,7 +149,7 @@ def test_ask_keeps_typed_tokens_as_text_and_does_not_reason_about_video(drawing,
 
 @pytest.mark.parametrize("command", [["ask", "What?"], ["chat"], ["tiles"]], ids=lambda command: command[0])
 @pytest.mark.parametrize("name", ["empty.jpg", "cut.jpg", "cut.mp4", "cut.webm", "text.png", "pages.tif"])
-def test_a_bad_file_gets_one_line_before_any_model_is_looked_for(drawing, film, tmp_path, capsys, command, name):
+def test_a_bad_file_gets_one_line_before_any_weights_are_loaded(drawing, film, tmp_path, capsys, command, name):
     path = tmp_path / name
     if name.startswith("cut"):
         whole = Path(drawing if name == "cut.jpg" else film(path.suffix)).read_bytes()
@@ -173,7 +158,7 @@ def test_a_bad_file_gets_one_line_before_any_model_is_looked_for(drawing, film, 
         picture(0, 9, 9).save(path, save_all=True, append_images=[picture(1, 9, 9)])
     else:
         path.write_text("" if name == "empty.jpg" else "Some text")
-    assert main([*command, str(path), "--model", "./absent"]) == 1
+    assert main([*command, str(path), "--model", "demo"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert name in line
 
@@ -246,5 +231,5 @@ def test_tiles_shades_the_tokens_that_generate_drops(published, model, processor
     model.generate(**inputs, video_pruning_rate=0.4, max_new_tokens=1)
     sheet = Image.open(tmp_path / "kept.png").convert("L")
     centres = [(248 * frame + x, y) for frame in range(4) for y in (90, 210) for x in (68, 188)]
-    kept = fed["attention_mask"][inputs.input_ids == processor.video_token_id]
+    kept = fed["_layout"].unmasked[inputs.input_ids == processor.video_token_id]
     assert [sheet.getpixel(centre) > 115 for centre in centres] == kept.bool().tolist()

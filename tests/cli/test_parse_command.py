@@ -269,11 +269,10 @@ def test_a_cut_off_page_is_kept_with_a_warning(parse, vllm):
         ),
     ],
 )
-def test_a_bad_file_is_named_before_any_model_and_stops_no_other(parse, capsys, write, message):
+def test_a_bad_file_is_named_before_any_page_is_sent_and_stops_no_other(parse, write, message):
     write(Path("bad.pdf"))
-    assert main(["parse", "bad.pdf", "--model=./absent"]) == 1
-    errors = capsys.readouterr().err
-    assert (message in errors, "absent" in errors) == (True, False)
+    assert parse("bad.pdf") == (1, [])
+    assert message in parse.errors
     assert parse("bad.pdf", "a.pdf") == (1, [10, 20, 30])
     assert (Path("a.md").exists(), Path("bad.md").exists()) == (True, False)
 

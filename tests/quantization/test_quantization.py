@@ -17,6 +17,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.checkpoints import loading
+from nemotron_h_vl.checkpoints.memory import FreeMemory
 from nemotron_h_vl.cli.main import main
 from nemotron_h_vl.ops import packed_backends, packed_torch
 from nemotron_h_vl.quantization.linear import PackedLinear
@@ -232,7 +233,7 @@ def test_the_memory_check_uses_the_packed_size(tmp_path, monkeypatch, algorithm,
         suffixes = ["_scale", "_scale_2"] if algorithm == "NVFP4" else ["_scale"]
         content = {"weight_map": {name + suffix: "" for name in matrices for suffix in suffixes}}
     (tmp_path / evidence).write_text(json.dumps(content))
-    monkeypatch.setattr(loading, "free_memory", lambda: ("RAM", 8e9))
+    monkeypatch.setattr(loading, "free_memory", lambda _: FreeMemory("RAM", 8e9))
     with pytest.raises(MemoryError, match=f"needs about {needed} GB"):
         checkpoint.check_memory()
 
@@ -275,7 +276,7 @@ def test_bitsandbytes_quantises_the_language_layers_alone(tmp_path, bnb, inputs,
     assert torch.equal(again.generate(**inputs, max_new_tokens=4), tokens)
     for each in (model, again):
         assert bits({name: each.get_parameter(name) for name in per_head}) == bits(per_head)
-    assert loading.NanoCheckpoint(str(saved))._weight_bytes() == (saved / "model.safetensors").stat().st_size
+    assert loading.NanoCheckpoint(str(saved)).footprint("cpu").weights == (saved / "model.safetensors").stat().st_size
     answers = [model.generate(**inputs, max_new_tokens=6, cache_implementation=kind) for kind in ("static", "dynamic")]
     assert torch.equal(*answers)
 

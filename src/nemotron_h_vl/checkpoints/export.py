@@ -1,27 +1,41 @@
-"""Write a checkpoint, or one with an adapter merged into it, as a folder that transformers and vLLM both load."""
+"""Write a checkpoint as a folder that transformers and vLLM both load: as it is, with an adapter, or quantised."""
 
 import json
 import math
 import shutil
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
-from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from tqdm import tqdm
+from transformers import ProcessorMixin
 
-from nemotron_h_vl.checkpoints.adapters import Adapter
-from nemotron_h_vl.checkpoints.loading import WEIGHTS_FILE, WEIGHTS_INDEX, AnyCheckpoint, NanoCheckpoint
-from nemotron_h_vl.checkpoints.staging import check_destination, is_taken, staged
+from nemotron_h_vl.checkpoints.adapters import SAVE_EMBEDDINGS, Adapter
+from nemotron_h_vl.checkpoints.checks import check_processor
+from nemotron_h_vl.checkpoints.destination import check_folder, staged_checkpoint
+from nemotron_h_vl.checkpoints.files import map_tensors
+from nemotron_h_vl.checkpoints.finding import WEIGHTS_FILE, WEIGHTS_INDEX, DownloadError
+from nemotron_h_vl.checkpoints.loading import AnyCheckpoint, NanoCheckpoint
+from nemotron_h_vl.checkpoints.memory import gigabytes
+from nemotron_h_vl.checkpoints.packing import NamedTensor, describe, pack, projections
+from nemotron_h_vl.checkpoints.shards import write_shards
 from nemotron_h_vl.hf.remote_code import write_remote_code
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import PUBLISHED_PRUNING_RATE, NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
-from nemotron_h_vl.quantization.headers import read_headers
-from nemotron_h_vl.quantization.modelopt import FLOATS
+from nemotron_h_vl.quantization.modelopt import ALGORITHMS, SETTINGS_FILE
 from nemotron_h_vl.radio.configuration_radio import VIT_SIZES
 
-NOTICES = ("LICENSE*", "NOTICE*")
+# Licences, notices, and the four parts of NVIDIA's model cards that have files of their own.
+NOTICES = (
+    "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "*[Nn][Oo][Tt][Ii][Cc][Ee]*",
+    "COPYING*",
+    "bias.md",
+    "explainability.md",
+    "privacy.md",
+    "safety.md",
+)
 # What vLLM computes, whatever the language model's config says.
 FIXED_IN_VLLM = {"mlp_hidden_act": "relu2", "attention_bias": False, "time_step_limit": [0, math.inf]}
 # Settings of the image processor, and the keys of the model's config that vLLM reads instead.
@@ -38,41 +52,60 @@ def export_checkpoint(
     destination: Path,
     *,
     adapter: Adapter | None = None,
+    quantize: str | None = None,
     for_vllm: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """The folder appears whole or not at all. Weights are copied, and loaded only to merge an adapter."""
+    """The checkpoint appears whole or not at all. `quantize` is "fp8" or "nvfp4". The model is never in memory."""
     inputs = [source.folder, adapter.folder] if adapter else [source.folder]
-    check_destination(destination, overwrite, *inputs)
-    _check_replaceable(destination)
-
-    processor = adapter.load_processor() if adapter else None
-    if processor is None:
-        processor = source.load_processor()
-    if isinstance(source, NanoCheckpoint):
-        nano_processor = cast(NemotronNanoVLV2Processor, processor)
-        if for_vllm or nano_processor.for_vllm or source.config.for_vllm:
-            _behave_as_vllm(source.config, nano_processor)
-            _warn_of_differences(source.config, nano_processor)
-    elif for_vllm:
-        raise ValueError("--for-vllm is for Nemotron Nano 2 VL. Parse behaves the same in vLLM: leave it out.")
+    check_folder(destination, overwrite, *inputs)
+    algorithm = _algorithm(source, quantize) if quantize else None
+    if adapter and source.is_quantized():
+        raise ValueError(
+            f"{source.name} is quantised, and rounding its weights again would undo most of an adapter's small "
+            "changes. Merge it into the BF16 checkpoint, with quantize='fp8' or quantize='nvfp4'."
+        )
+    processor = _prepare_processor(source, adapter, for_vllm)
+    files = source.fetch_weights()
+    merged = adapter.merge_into(source, files) if adapter else None
+    _check_vocabulary(source, processor, adapter)
     source.config.architectures = [source.model_class.__name__]
 
-    with staged(destination, overwrite) as folder:
-        if adapter:
-            adapter.merge_into(source).save_pretrained(folder)
+    with staged_checkpoint(destination, overwrite) as folder:
+        _check_space(folder, destination, _size_of_weights(source, files, algorithm))
+        if merged or algorithm:
+            _write_weights(source, merged or _in_order(source, files), algorithm, folder)
         else:
-            _copy_model(source, folder)
+            _copy_weights(source, files, folder)
+        _write_settings(source, algorithm, folder)
         processor.save_pretrained(folder)
         _copy_notices(source, folder)
 
 
-def _check_replaceable(destination: Path) -> None:
-    if Path.cwd().is_relative_to(destination.resolve()):
-        raise ValueError(f"{destination} holds the working directory, so it cannot be replaced. Choose another place.")
-    is_checkpoint = (destination / "config.json").is_file() and any(destination.glob("model*.safetensors"))
-    if is_taken(destination) and not is_checkpoint:
-        raise FileExistsError(f"{destination} is not a checkpoint, and --overwrite replaces nothing else.")
+def _algorithm(source: AnyCheckpoint, quantize: str) -> str:
+    if quantize.upper() not in ALGORITHMS:
+        raise ValueError(f"quantize must be 'fp8' or 'nvfp4', not {quantize!r}.")
+    if not isinstance(source, NanoCheckpoint):
+        raise ValueError(f"Only Nemotron Nano 2 VL loads packed weights. For Parse, leave out quantize={quantize!r}.")
+    if source.is_quantized():
+        raise ValueError(
+            f"{source.name} is quantised already. Use the BF16 weights, or leave out quantize={quantize!r}."
+        )
+    return quantize.upper()
+
+
+def _prepare_processor(source: AnyCheckpoint, adapter: Adapter | None, for_vllm: bool) -> ProcessorMixin:
+    processor = adapter.load_processor(source) if adapter else source.load_processor()
+    if not isinstance(source, NanoCheckpoint):
+        if for_vllm:
+            raise ValueError("for_vllm=True is for Nemotron Nano 2 VL. Parse behaves the same in vLLM: leave it out.")
+        return processor
+    nano_processor = cast(NemotronNanoVLV2Processor, processor)
+    check_processor(nano_processor, source.config, adapter.name if adapter else source.name)
+    if for_vllm or nano_processor.for_vllm or source.config.for_vllm:
+        _behave_as_vllm(source.config, nano_processor)
+        _warn_of_differences(source.config, nano_processor)
+    return processor
 
 
 def _behave_as_vllm(config: NemotronH_Nano_VL_V2_Config, processor: NemotronNanoVLV2Processor) -> None:
@@ -100,63 +133,77 @@ def _warn_if_different(name: str, here: object, in_vllm: object) -> None:
         warnings.warn(f"{name} is {here!r} here, but vLLM will use {in_vllm!r}.", stacklevel=2)
 
 
-def _copy_model(source: AnyCheckpoint, folder: Path) -> None:
-    """The weights' files byte for byte, beside what `save_pretrained` would write."""
-    source.fetch("*.safetensors")
+def _check_vocabulary(source: AnyCheckpoint, processor: ProcessorMixin, adapter: Adapter | None) -> None:
+    tokens = len(processor.tokenizer)
+    embeddings = source.config.get_text_config().vocab_size
+    if tokens > embeddings:
+        advice = (
+            SAVE_EMBEDDINGS if adapter else "Call model.resize_token_embeddings(len(tokenizer)), and save it again."
+        )
+        raise ValueError(f"The tokenizer has {tokens:,} tokens, and the model only {embeddings:,} embeddings. {advice}")
+
+
+def _size_of_weights(source: AnyCheckpoint, files: list[Path], algorithm: str | None) -> int:
+    if algorithm is None:
+        return sum(path.stat().st_size for path in files)
+    return source.packed_footprint(algorithm).weights
+
+
+def _check_space(folder: Path, destination: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise OSError(
+            f"The disk is too full for {destination}: the weights take {gigabytes(needed)}, and {gigabytes(free)} is "
+            "free. Free some space, or write elsewhere."
+        )
+
+
+def _in_order(source: AnyCheckpoint, files: list[Path]) -> Iterator[NamedTensor]:
+    tensors = map_tensors(files)
+    for name in source.empty_model().state_dict():
+        yield name, tensors[name]
+
+
+def _write_weights(source: AnyCheckpoint, tensors: Iterable[NamedTensor], algorithm: str | None, folder: Path) -> None:
     model = source.empty_model()
-    weight_files = _weight_files(source.folder)
-    _check_tensors(model, weight_files, source.name)
+    count = len(model.state_dict()) - len(model.all_tied_weights_keys)
+    with tqdm(tensors, "Writing", count, unit="tensor", delay=1, leave=False) as counted:
+        write_shards(pack(counted, set(projections(model)), algorithm) if algorithm else counted, folder)
+
+
+def _copy_weights(source: AnyCheckpoint, files: list[Path], folder: Path) -> None:
+    """Byte for byte."""
+    if any(path.parent != source.folder for path in files):
+        raise ValueError(f"{source.folder / WEIGHTS_INDEX} names shards in another folder. Move them beside it.")
+    _copy(files, folder)
+    if files[0].name != WEIGHTS_FILE:
+        _copy([source.folder / WEIGHTS_INDEX], folder)
+
+
+def _write_settings(source: AnyCheckpoint, algorithm: str | None, folder: Path) -> None:
+    """All else that the model's `save_pretrained` would write."""
+    model = source.empty_model()
+    if algorithm:
+        source.config.quantization_config, beside = describe(algorithm)
+        (folder / SETTINGS_FILE).write_text(json.dumps(beside, indent=2) + "\n", encoding="utf-8")
     source.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
     write_remote_code(type(model), folder)
-    _copy(weight_files, folder)
-    for name in ("generation_config.json", "hf_quant_config.json"):
-        if (source.folder / name).exists():
-            _copy([source.folder / name], folder)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """One file, or the index and its shards."""
-    whole = folder / WEIGHTS_FILE
-    index = folder / WEIGHTS_INDEX
-    if whole.exists() or not index.exists():
-        return [whole]
-    weight_map = json.loads(index.read_bytes())["weight_map"]
-    shards = [folder / name for name in sorted(set(weight_map.values()))]
-    return [index, *shards]
-
-
-def _check_tensors(model: PreTrainedModel, files: list[Path], name: str) -> None:
-    """From the files' headers. vLLM would serve a checkpoint that lacks tensors, and not say so."""
-    expected = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
-    stored = _stored_tensors(files)
-    missing = expected.keys() - model.all_tied_weights_keys.keys() - stored.keys()
-    if missing:
-        raise ValueError(f"The checkpoint {name} is missing {len(missing)} tensor(s), such as {min(missing)}.")
-    for key, (dtype, shape) in stored.items():
-        is_plain_matrix = dtype in FLOATS and len(shape) > 1  # a packed one has a shape of its own
-        if is_plain_matrix and key in expected and math.prod(shape) != math.prod(expected[key]):
-            raise ValueError(f"In {name}, {key} has the shape {shape}, and config.json makes it {expected[key]}.")
-
-
-def _stored_tensors(files: list[Path]) -> dict[str, tuple[str, list[int]]]:
-    """Each tensor's dtype and shape."""
-    stored: dict[str, tuple[str, list[int]]] = {}
-    for path in files:
-        if path.name == WEIGHTS_INDEX:
-            continue
-        try:
-            stored |= read_headers([str(path)])
-        except (FileNotFoundError, SafetensorError) as error:
-            raise ValueError(f"Cannot read {path} ({error}). The download may be incomplete.") from error
-    return stored
+    _copy(filter(None, map(source.source.find, ["generation_config.json", SETTINGS_FILE])), folder)
 
 
 def _copy_notices(source: AnyCheckpoint, folder: Path) -> None:
-    source.fetch(*NOTICES)
+    """`from_pretrained` does not fetch them, so offline they may not be there."""
+    try:
+        source.source.fetch(*NOTICES, top_level_only=True)
+    except DownloadError:
+        warnings.warn(
+            f"Not all the licence and notice files of {source.name} could be downloaded. Add them before you share "
+            "the export.",
+            stacklevel=2,
+        )
     for pattern in NOTICES:
-        files = [path for path in source.folder.glob(pattern) if path.is_file()]
-        _copy(files, folder)
+        _copy([path for path in source.folder.glob(pattern) if path.is_file() and path.suffix != ".py"], folder)
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:

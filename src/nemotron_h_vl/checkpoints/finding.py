@@ -1,59 +1,87 @@
-"""Turn the name of a checkpoint or an adapter into a folder. Only data files are downloaded, never code.
+"""Turn the name of a checkpoint or an adapter into a folder. Only what is read is downloaded, and never code."""
 
-`argument` is what the user calls that name, such as "--model". It appears only in error messages.
-"""
-
+import glob
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedConfig
 
 from nemotron_h_vl.demo import CHECKPOINT
+from nemotron_h_vl.quantization.headers import read_weight_map
+from nemotron_h_vl.quantization.modelopt import SETTINGS_FILE
 
-MODEL_ARGUMENT = "--model"
-SETTINGS_FILES = ("*.json", "*.jinja")
-
-
-def find_checkpoint(name: str, argument: str, *patterns: str) -> Path:
-    """As `find_folder`, and "demo" names the toy model in this package."""
-    if name == "demo":
-        return CHECKPOINT
-    return find_folder(name, argument, *patterns)
-
-
-def find_folder(name: str, argument: str, *patterns: str) -> Path:
-    """A local folder as it is. Of a repo, the settings and the files that match `patterns` are downloaded."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    is_path = folder.exists() or folder.is_absolute() or name.startswith(".")
-    if not is_path and name.count("/") == 1:
-        return _download(name, argument, [*SETTINGS_FILES, *patterns])
-    if argument == MODEL_ARGUMENT:
-        raise FileNotFoundError(f"{argument} {name} is not a folder, a repo id such as owner/name, or 'demo'.")
-    raise FileNotFoundError(f"{argument} {name} is not a folder or a repo id.")
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+MODEL_SETTINGS = ("config.json", "generation_config.json", SETTINGS_FILE, WEIGHTS_INDEX)
+PROCESSOR_SETTINGS = (
+    "added_tokens.json",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+# No more than `from_pretrained` fetches, so that what it has left in the cache is enough offline.
+SETTINGS = (*MODEL_SETTINGS, *PROCESSOR_SETTINGS, *TEMPLATES)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The content of config.json."""
-    if not (folder / "config.json").is_file():
-        message = f"{folder} holds no checkpoint: it has no config.json."
-        if (folder / "adapter_config.json").is_file():
-            message += f" It holds an adapter: merge that with `nemotron-h-vl export MODEL merged --adapter {folder}`."
-        raise FileNotFoundError(message)
-    config, _ = PreTrainedConfig.get_config_dict(folder)
-    return config
+class DownloadError(OSError):
+    """A repo's files are neither in the cache nor to be had from the Hub."""
 
 
-def _download(repo_id: str, argument: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(repo_id, allow_patterns=patterns))
-    except Exception as error:  # the HTTP library, and so the error's class, depends on the hub's release
-        cause = " ".join(str(error).split())[:200]
-        demo_advice = f", or try the toy model with {argument} demo" if argument == MODEL_ARGUMENT else ""
-        raise OSError(
-            f"{repo_id} cannot be downloaded ({type(error).__name__}: {cause}).\n"
-            "Check the name, the connection and the free disk space; a private or gated repo needs `hf auth login`. "
-            f"Or pass {argument} a folder that holds the files{demo_advice}."
-        ) from error
+class Source:
+    """A folder, a repo id, or "demo" for the toy model. Of a repo, the `settings` files are fetched at once."""
+
+    folder: Path
+
+    def __init__(self, name: str, revision: str | None = None, settings: Sequence[str] = SETTINGS) -> None:
+        self.name = name
+        self.settings = settings
+        folder = CHECKPOINT if name == "demo" else Path(name).expanduser()
+        self.is_download = not folder.is_dir()
+        if not self.is_download:
+            if revision is not None:
+                raise ValueError(f"{name} is a folder, and only a repo has revisions. Leave out revision={revision!r}.")
+            self.folder = folder
+            return
+        is_path = folder.exists() or folder.is_absolute() or name.startswith(".")
+        if is_path or name.count("/") != 1:
+            raise FileNotFoundError(f"{name} is not a folder, a repo id such as owner/name, or 'demo'.")
+        self.folder = self._download(revision, settings)
+
+    def fetch(self, *patterns: str, top_level_only: bool = False) -> None:
+        """From the commit that the settings came from, even if its branch has moved on since."""
+        if self.is_download:
+            # With the settings, which are here already, the hub's library does not warn that nothing matches.
+            self._download(self.folder.name, [*self.settings, *patterns], ["*/*"] if top_level_only else None)
+
+    def find(self, name: str) -> Path | None:
+        path = self.folder / name
+        return path if path.exists() else None
+
+    def fetch_weights(self, prefixes: tuple[str, ...] = ("",)) -> list[Path]:
+        """The one file, or else those shards that hold a tensor whose name starts with one of `prefixes`."""
+        shards = []
+        if self.find(WEIGHTS_INDEX) and not self.find(WEIGHTS_FILE):
+            weight_map = read_weight_map(self.folder / WEIGHTS_INDEX)
+            shards = sorted({shard for name, shard in weight_map.items() if name.startswith(prefixes)})
+        names = shards or [WEIGHTS_FILE]
+        if not all(self.find(name) for name in names):
+            self.fetch(*map(glob.escape, names))
+        return [self.folder / name for name in names]
+
+    def _download(self, revision: str | None, patterns: Sequence[str], ignored: list[str] | None = None) -> Path:
+        try:
+            folder = snapshot_download(
+                self.name, revision=revision, allow_patterns=list(patterns), ignore_patterns=ignored
+            )
+        except Exception as error:  # the HTTP library, and so the error's class, depends on the hub's release
+            cause = " ".join(str(error).split())[:300]
+            raise DownloadError(
+                f"{self.name} cannot be downloaded ({type(error).__name__}: {cause}).\n"
+                "Check the name, the connection and the free disk space; a private or gated repo needs "
+                "`hf auth login`. Or name a folder that holds the files."
+            ) from error
+        return Path(folder)

@@ -1,16 +1,30 @@
 """Open a checkpoint, and say what stands in the way before downloading or loading its weights."""
 
-import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
-from safetensors import safe_open
-from transformers import AutoProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
+from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
-from nemotron_h_vl.checkpoints.finding import MODEL_ARGUMENT, find_checkpoint, read_config
-from nemotron_h_vl.checkpoints.memory import free_memory
+from nemotron_h_vl.checkpoints.checks import blaming, check_processor, check_tensors, check_values
+from nemotron_h_vl.checkpoints.choice import nano_footprints
+from nemotron_h_vl.checkpoints.exhaustion import NotEnoughMemoryError, is_out_of_memory
+from nemotron_h_vl.checkpoints.files import load_processor, map_tensors, read_config
+from nemotron_h_vl.checkpoints.finding import Source
+from nemotron_h_vl.checkpoints.memory import (
+    Footprint,
+    best_device,
+    check_device,
+    footprint,
+    free_memory,
+    gigabytes,
+)
+from nemotron_h_vl.checkpoints.packing import projections
+from nemotron_h_vl.checkpoints.published import NANO, PACKED_NANO
 from nemotron_h_vl.checkpoints.registration import register
 from nemotron_h_vl.hf.private import model_from_config
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
@@ -19,21 +33,12 @@ from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processo
 from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig
 from nemotron_h_vl.parse.modeling_nemotron_parse import RadioMBartPrefixForCausalLM
 from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
-from nemotron_h_vl.quantization.headers import tensor_names
-from nemotron_h_vl.quantization.modelopt import (
-    declared_algorithm,
-    find_scales,
-    is_another_library,
-    make_room,
-    read_settings,
-)
+from nemotron_h_vl.quantization.headers import read_headers, tensor_names
+from nemotron_h_vl.quantization.modelopt import SETTINGS_FILE, declared_algorithm, is_another_library, read_settings
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS_FILE = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
 VISION_PREFIXES = ("vision_model.", "mlp1.")
-WORKING_MEMORY = 0.08  # beside the weights, as a share of their unquantised size: 2.1 GB for the 12B model
 
 Config = TypeVar("Config", bound=PreTrainedConfig)
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -43,117 +48,185 @@ Processor = TypeVar("Processor", bound=ProcessorMixin)
 class Checkpoint(Generic[Config, Model, Processor]):
     """A folder, a repo id or "demo". Opening it fetches the settings; the weights are fetched once they are needed.
 
-    `argument` is what error messages call `name`. Changes to `config` apply to the model that is then loaded.
+    `device` and `dtype`, and any change to `config`, apply to the model that is then loaded.
     """
 
     title: ClassVar[str]
-    advice_if_too_large: ClassVar[str] = "Use a machine with more."
     config_class: type[Config]
     model_class: type[Model]
 
-    def __init__(self, name: str, argument: str = MODEL_ARGUMENT) -> None:
+    def __init__(
+        self, name: str | Source, revision: str | None = None, device: str | None = None, dtype: str | None = None
+    ) -> None:
         register()
-        self.name = name
-        self.argument = argument
-        self.fetch()
-        saved = read_config(self.folder)
+        if device is not None:
+            check_device(device)
+        self._given_device = device
+        self._given_dtype = dtype
+        self.source = name if isinstance(name, Source) else Source(name, revision)
+        self.name = self.source.name
+        self.folder = self.source.folder
+
+        saved = read_config(self.source)
         model_type = saved.get("model_type")
         if model_type != self.config_class.model_type:
             raise ValueError(f"{self.folder} holds a {model_type!r} model, not {self.title}.")
-        self.config: Config = self.config_class.from_dict(saved)
+        with blaming(str(self.folder / "config.json")):
+            check_values(self.config_class, saved)
+            self.config: Config = self.config_class.from_dict(saved)
+            self._shapes = self.empty_model()
 
-    def fetch(self, *patterns: str) -> None:
-        """Make sure that the settings, and the files that match these patterns, are in `folder`."""
-        self.folder = find_checkpoint(self.name, self.argument, *patterns)
+    @cached_property
+    def device(self) -> str:
+        """The one that was given, or else the best that can run this checkpoint."""
+        device = self._given_device or best_device()
+        if device != "mps":
+            return device
+        if self.is_quantized():
+            obstacle = "it is quantised, and Apple's GPU has no 8-bit floats"
+        elif self._given_device is None and self.footprint(device).total > free_memory(device).size:
+            obstacle = "it does not fit on Apple's GPU"
+        else:
+            return device
+        if self._given_device:
+            raise ValueError(f"{self.name} cannot run with device='mps': {obstacle}. Pass device='cpu'.")
+        logger.info("%s will run on the CPU: %s", self.name, obstacle)
+        return "cpu"
 
     def is_quantized(self) -> bool:
-        if getattr(self.config, "quantization_config", None) or self._find_file("hf_quant_config.json"):
-            return True
-        return bool(find_scales(tensor_names(self._find_file)))
+        is_declared = getattr(self.config, "quantization_config", None) or self.source.find(SETTINGS_FILE)
+        return bool(is_declared or self._packed_layers())
+
+    def footprint(self, device: str) -> Footprint:
+        """The weights' files may not be here yet."""
+        sizes = footprint(self._shapes, self._dtype_on(device) or self._own_dtype(), self._packed_layers())
+        if not is_another_library(getattr(self.config, "quantization_config", None)):
+            return sizes
+        stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        return sizes._replace(weights=stored or sizes.weights)
+
+    def packed_footprint(self, algorithm: str) -> Footprint:
+        """What it would be in that format."""
+        return footprint(self._shapes, self._own_dtype(), dict.fromkeys(projections(self._shapes), algorithm))
 
     def check_memory(self) -> None:
-        working_memory = _footprint(self.empty_model()) * WORKING_MEMORY
-        needed = self._weight_bytes() + working_memory
-        place, free = free_memory()
-        if needed > free:
-            raise MemoryError(
-                f"{self.name} cannot fit in memory: it needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of "
-                f"{place} is free.\n{self.advice_if_too_large}"
-            )
-
-    def load_processor(self) -> Processor:
-        return cast(Processor, AutoProcessor.from_pretrained(self.folder, trust_remote_code=False))
-
-    def load_model(self, dtype: str | None = None) -> Model:
-        self.fetch("*.safetensors")
-        logger.info("Loading %s", self.folder)
-        # One GPU, unless the model needs more: layers on several run one after another, which gains nothing.
-        device_map = "sequential" if torch.cuda.is_available() else None
-        return self.model_class.from_pretrained(
-            self.folder, config=self.config, device_map=device_map, dtype=dtype or "auto"
+        needed = self.footprint(self.device).total
+        free = free_memory(self.device)
+        if needed <= free.size:
+            return
+        ways_out = self._smaller_checkpoints(free.size)
+        if self.device != "cpu" and self.footprint("cpu").total <= free_memory("cpu").size:
+            ways_out.append("With device='cpu' it would fit, and run slowly.")
+        advice = "\n".join(ways_out) or "Close other programs, or use a machine with more."
+        raise NotEnoughMemoryError(
+            f"{self.name} cannot fit in memory: it needs about {gigabytes(needed)}, and {free}.\n{advice}"
         )
 
+    @contextmanager
+    def explaining_memory(self, advice: str = "Close other programs.") -> Iterator[None]:
+        """Whichever way the memory runs out in the block, it raises a `MemoryError` that names the ways out."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            is_gpu = self.device != "cpu" and isinstance(error, RuntimeError) and "CPUAllocator" not in str(error)
+            lines = [f"The {'GPU' if is_gpu else 'machine'} ran out of memory. {advice}"]
+            lines += self._smaller_checkpoints(self.footprint(self.device).weights)
+            raise NotEnoughMemoryError("\n".join(lines)) from error
+
+    def load_processor(self) -> Processor:
+        return cast(Processor, load_processor(self.folder))
+
+    def fetch_weights(self) -> list[Path]:
+        """Their files, once their headers are seen to fit the config."""
+        files = self.source.fetch_weights()
+        check_tensors(self.empty_model(), read_headers(files))
+        return files
+
+    def load_model(self) -> Model:
+        if not any(self.folder.glob("pytorch_model*.bin")):  # these have no headers to check
+            self.fetch_weights()
+        logger.info("Loading %s", self.folder)
+        # One GPU, unless the model needs more: layers on several run one after another, which gains nothing.
+        device_map = {"cuda": "sequential", "cpu": None}.get(self.device, self.device)
+        dtype = self._dtype_on(self.device) or "auto"
+        with self.explaining_memory():
+            model: Model = self.model_class.from_pretrained(
+                self.folder, config=self.config, device_map=device_map, dtype=dtype
+            )
+        return model
+
     def empty_model(self) -> Model:
-        """With the tensors' shapes and dtypes, and no memory for their values."""
+        """With the tensors' shapes, and no memory for their values."""
         with torch.device("meta"):
-            return model_from_config(self.model_class, self.config)
+            model = model_from_config(self.model_class, self.config)
+        model.name_or_path = self.name
+        return model
 
-    def _weight_bytes(self) -> int:
-        """What the weights take in memory. Their files may not be here yet."""
-        return _footprint(self.empty_model())
+    def _own_dtype(self) -> torch.dtype:
+        return cast(torch.dtype, self.config.dtype or torch.float32)
 
-    def _find_file(self, name: str) -> Path | None:
-        path = self.folder / name
-        return path if path.exists() else None
+    def _dtype_on(self, device: str) -> torch.dtype | None:
+        """None leaves it to the checkpoint."""
+        return getattr(torch, self._given_dtype) if self._given_dtype else None
+
+    def _packed_layers(self) -> dict[str, str]:
+        """The algorithm of each layer that ModelOpt has packed."""
+        in_config = getattr(self.config, "quantization_config", None)
+        if is_another_library(in_config):
+            return {}
+        algorithm = declared_algorithm(in_config, read_settings(self.source.find(SETTINGS_FILE)))
+        names = set(tensor_names(self.source.find))
+        if algorithm and not names:
+            return dict.fromkeys(projections(self._shapes), algorithm)
+        scales = [name for name in names if name.endswith(".weight_scale")]
+        return {name.rpartition(".")[0]: "NVFP4" if f"{name}_2" in names else "FP8" for name in scales}
+
+    def _smaller_checkpoints(self, room: int) -> list[str]:
+        """A sentence for each one that would fit in so many bytes."""
+        return []
 
 
 class NanoCheckpoint(Checkpoint[NemotronH_Nano_VL_V2_Config, NemotronH_Nano_VL_V2, NemotronNanoVLV2Processor]):
     title = "Nemotron Nano 2 VL"
-    advice_if_too_large = (
-        "Use a machine with more, or try the toy model with --model demo. From Python, "
-        "from_pretrained(..., device_map='auto', offload_folder=FOLDER) runs it slowly from disk."
-    )
     config_class = NemotronH_Nano_VL_V2_Config
     model_class = NemotronH_Nano_VL_V2
 
+    def load_processor(self) -> NemotronNanoVLV2Processor:
+        processor = super().load_processor()
+        check_processor(processor, self.config, self.name)
+        return processor
+
     def load_vision(self) -> NemotronH_Nano_VL_V2:
         """A model with only its vision encoder and projector, which are 6% of the 12B model's weights."""
-        files = self._vision_files()
-        self.fetch(*files)
+        files = self.source.fetch_weights(VISION_PREFIXES)
         logger.info("Loading %s", self.folder)
-        tensors: dict[str, torch.Tensor] = {}
-        for file in files:
-            tensors |= _read_vision_tensors(self.folder / file)
         model = self.empty_model()
-        model.eval()  # type: ignore[no-untyped-call]
-        result = model.load_state_dict(tensors, strict=False, assign=True)
-        for name in result.missing_keys:
-            if name.startswith(VISION_PREFIXES):
-                raise ValueError(f"The checkpoint {self.name} is missing {name}. Its download may be incomplete.")
-        return model
+        del model.language_model
+        headers = {name: header for name, header in read_headers(files).items() if name.startswith(VISION_PREFIXES)}
+        check_tensors(model, headers)
+        model.load_state_dict(map_tensors(files), strict=False, assign=True)
+        return model.to(self.device).eval()  # type: ignore[no-any-return]
 
-    def _vision_files(self) -> list[str]:
-        index = self._find_file(WEIGHTS_INDEX)
-        if index is None:
-            return [WEIGHTS_FILE]
-        weight_map = json.loads(index.read_text())["weight_map"]
-        return sorted({file for name, file in weight_map.items() if name.startswith(VISION_PREFIXES)})
-
-    def _weight_bytes(self) -> int:
-        """Packed weights stay packed in memory."""
-        model = self.empty_model()
-        quantization_config = getattr(self.config, "quantization_config", None)
-        if is_another_library(quantization_config):
-            stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-            return stored or _footprint(model)
-        settings = read_settings(self._find_file("hf_quant_config.json"))
-        algorithm = declared_algorithm(quantization_config, settings)
-        names = tensor_names(self._find_file)
-        if algorithm and not names:  # the published exports pack every projection of the language layers
-            scale = "weight_scale_2" if algorithm == "NVFP4" else "weight_scale"
-            names = [f"{name}.{scale}" for name, _ in model.named_modules() if name.endswith("_proj")]
-        make_room(model, find_scales(names))
-        return _footprint(model)
+    def _smaller_checkpoints(self, room: int) -> list[str]:
+        published = nano_footprints(torch.bfloat16)
+        on_cpu = " on the CPU" if self.device == "mps" else ""
+        sentences = []
+        for algorithm, repo_id in PACKED_NANO.items():
+            needed = published[algorithm].total
+            if needed <= room:
+                sentences.append(f"{repo_id} would fit{on_cpu}: it needs about {gigabytes(needed)}.")
+        if self.name == NANO or self.is_quantized():
+            return sentences
+        for algorithm in PACKED_NANO:
+            needed = self.packed_footprint(algorithm).total
+            if needed <= room:
+                sentences.append(
+                    f"An export of {self.name} with quantize={algorithm.lower()!r} would fit{on_cpu}: it needs about "
+                    f"{gigabytes(needed)}."
+                )
+        return sentences
 
 
 class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalLM, NemotronParseProcessor]):
@@ -161,34 +234,16 @@ class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalL
     config_class = NemotronParseConfig
     model_class = RadioMBartPrefixForCausalLM
 
-    def load_model(self, dtype: str | None = None) -> RadioMBartPrefixForCausalLM:
+    def _dtype_on(self, device: str) -> torch.dtype | None:
         """By default as stored, in float32, on a CPU; and on a GPU as the config says, which is bfloat16."""
-        if dtype is None and not torch.cuda.is_available():
-            dtype = "float32"
-        return super().load_model(dtype)
-
-    def _weight_bytes(self) -> int:
-        return _footprint(self.empty_model().float())  # type: ignore[no-untyped-call]
+        return super()._dtype_on(device) or (torch.float32 if device == "cpu" else None)
 
 
 AnyCheckpoint = NanoCheckpoint | ParseCheckpoint
 
 
-def open_checkpoint(name: str, argument: str = MODEL_ARGUMENT) -> AnyCheckpoint:
+def open_checkpoint(name: str, revision: str | None = None) -> AnyCheckpoint:
     """Of the kind that its config.json names."""
-    saved = read_config(find_checkpoint(name, argument))
-    if saved.get("model_type") == NemotronParseConfig.model_type:
-        return ParseCheckpoint(name, argument)
-    return NanoCheckpoint(name, argument)
-
-
-def _footprint(model: PreTrainedModel) -> int:
-    """The bytes of its parameters and buffers."""
-    return int(model.get_memory_footprint())
-
-
-def _read_vision_tensors(path: Path) -> dict[str, torch.Tensor]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    with safe_open(path, "pt", device) as file:
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names if name.startswith(VISION_PREFIXES)}
+    source = Source(name, revision)
+    is_parse = read_config(source).get("model_type") == NemotronParseConfig.model_type
+    return ParseCheckpoint(source) if is_parse else NanoCheckpoint(source)

@@ -1,10 +1,8 @@
 """What `ask` and `chat` share: NVIDIA's decoding settings, and an answer that streams to stdout."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import TextStreamer
 
@@ -51,11 +49,3 @@ def generation_options(
         streamer.opening = THINKING_PROMPT_END
         return {**WITH_REASONING, "max_new_tokens": max_new_tokens or MAX_THINKING_TOKENS, "streamer": streamer}
     return {**WITHOUT_REASONING, "max_new_tokens": max_new_tokens or MAX_ANSWER_TOKENS, "streamer": streamer}
-
-
-@contextmanager
-def explain_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError("The GPU ran out of memory. Lower --max-num-tiles or --max-frames.") from error

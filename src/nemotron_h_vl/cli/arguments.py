@@ -1,18 +1,19 @@
 """The subcommands and their flags. Nothing here imports torch, which takes seconds, so that --help is quick."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace, _ActionsContainer
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemotron_h_vl.cli.flag_values import amount, count, page_ranges, rate, tolerance
+from nemotron_h_vl.checkpoints.published import NANO, PARSE
+from nemotron_h_vl.cli.flag_values import amount, count, device, page_ranges, rate, tolerance
 from nemotron_h_vl.cli.output import as_flag
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
 
 Options = dict[str, Any]  # keyword arguments for a processor
 
-DEFAULT_MODEL = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
-DEFAULT_PARSE_MODEL = "nvidia/Nemotron-3.5-Parse"
+DEFAULT_MODEL = NANO
+DEFAULT_PARSE_MODEL = PARSE
 DTYPES = ("bfloat16", "float16", "float32")
 MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
 FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
@@ -33,9 +34,11 @@ LIMIT_FLAGS = {
     "max_download_bytes": (count, "size of a file from a URL"),
     "download_timeout": (amount, "seconds for a file from a URL"),
 }
+# A checkpoint may have been saved for a server, which must not open a stranger's paths. A command's are the user's own.
+OWN_FILES = {"allow_paths_and_urls": True}
 
 # The flags of `parse` that hold only without --server, and only with it.
-LOCAL_FLAGS = ("model", "dtype", "mtp", "break_loops")
+LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "break_loops")
 SERVER_FLAGS = ("served_model_name", "concurrency", "timeout")
 
 
@@ -49,6 +52,8 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
         args.files = [*args.files, *rest]
     if args.command == "parse":
         _check_parse_flags(parser, args)
+    if args.command in ("ask", "chat", "tiles") and args.revision and not args.model:
+        parser.error("--revision needs --model")
     return args
 
 
@@ -92,7 +97,13 @@ def _add_ask_arguments(parser: ArgumentParser) -> None:
 
 def _add_chat_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="*", default=[], help=FILE_HELP)
-    parser.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
+    parser.add_argument(
+        "--model",
+        metavar="NAME_OR_FOLDER",
+        help=MODEL_HELP + "; by default NVIDIA's BF16 checkpoint if it fits in memory, or else a smaller one",
+    )
+    _add_revision_flag(parser)
+    _add_device_flags(parser)
     parser.add_argument(
         "--max-new-tokens", metavar="N", type=count, help="longest answer (default: 1024, or 16384 with reasoning)"
     )
@@ -111,6 +122,7 @@ def _add_tiles_arguments(parser: ArgumentParser) -> None:
         metavar="NAME_OR_FOLDER",
         help=MODEL_HELP + "; with --output, shades the tokens that pruning drops (default: the 12B model's sizes)",
     )
+    _add_revision_flag(parser)
     _add_media_flags(parser)
     _add_limit_flags(parser, without=["max_prompt_tokens"])
 
@@ -136,7 +148,8 @@ def _add_parse_arguments(parser: ArgumentParser) -> None:
     local.add_argument(
         "--model", metavar="NAME_OR_FOLDER", help=f"a repo id or a folder (default: {DEFAULT_PARSE_MODEL})"
     )
-    local.add_argument("--dtype", choices=DTYPES, help="(default: chosen for the device)")
+    _add_revision_flag(local)
+    _add_device_flags(local, default_dtype="chosen for the device")
     local.add_argument(
         "--mtp",
         action=BooleanOptionalAction,
@@ -167,17 +180,24 @@ def _check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
 def _add_export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=MODEL_HELP)
     parser.add_argument("destination", metavar="DEST", type=Path, help="the folder to write")
+    _add_revision_flag(parser)
     parser.add_argument("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter to merge into the weights")
+    parser.add_argument(
+        "--quantize", choices=("fp8", "nvfp4"), type=str.lower, help="pack the language model's matrices"
+    )
     parser.add_argument("--for-vllm", action="store_true", help="save the model and processor to behave as vLLM does")
-    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at DEST")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the checkpoint in DEST, and keep its other files"
+    )
 
 
 def _add_reference_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("cases", metavar="CASES", type=Path, help='a JSONL file, with {"messages": [...]} on each line')
     parser.add_argument("output", metavar="OUTPUT", type=Path, help="the JSONL file to write")
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
+    _add_revision_flag(parser)
+    _add_device_flags(parser)
     parser.add_argument("--for-vllm", action="store_true", help="behave as vLLM does")
-    parser.add_argument("--dtype", choices=DTYPES, help="(default: the model's)")
     parser.add_argument("--max-new-tokens", metavar="N", type=count, default=128, help="longest answer" + WITH_DEFAULT)
     parser.add_argument("--top-logprobs", metavar="N", type=count, default=5, help="tokens per step" + WITH_DEFAULT)
     parser.add_argument("--overwrite", action="store_true", help="replace OUTPUT")
@@ -197,6 +217,19 @@ def _add_compare_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--served-model-name", metavar="NAME", help=SERVED_MODEL_HELP)
     parser.add_argument("--timeout", metavar="SECONDS", type=amount, default=600, help="for one case" + WITH_DEFAULT)
+
+
+def _add_revision_flag(parser: _ActionsContainer) -> None:
+    parser.add_argument(
+        "--revision", metavar="NAME", help="a branch, tag or commit of the model's repo (default: main)"
+    )
+
+
+def _add_device_flags(parser: _ActionsContainer, default_dtype: str = "the model's") -> None:
+    parser.add_argument(
+        "--device", type=device, help="cpu, cuda for all GPUs, cuda:N, or mps for Apple's (default: the best there is)"
+    )
+    parser.add_argument("--dtype", choices=DTYPES, help=f"(default: {default_dtype})")
 
 
 def _add_media_flags(parser: ArgumentParser) -> None:

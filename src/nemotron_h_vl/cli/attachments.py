@@ -1,41 +1,65 @@
-"""Files named on the command line -> parts of a message, checked before any model is fetched."""
+"""Files named on the command line -> parts of a message, each decoded once and under the checkpoint's limits."""
 
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from nemotron_h_vl.cli.arguments import Options, only_limits
-from nemotron_h_vl.media.files import MediaFile, UnreadableFileError
-from nemotron_h_vl.media.images import Picture, identify
+from nemotron_h_vl.chat.media_decoder import Decoded, MediaDecoder, MediaItem
+from nemotron_h_vl.cli.arguments import OWN_FILES, Options
+from nemotron_h_vl.media.files import MediaFile, UnreadableFileError, local_path
+from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits
 from nemotron_h_vl.media.video_decoder import UnknownFormatError
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
-from nemotron_h_vl.media.video_sampling import Sampling
-from nemotron_h_vl.media.videos import Video
+from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.prompts.messages import Part
 
 
-def attach(name: str, options: Options) -> dict[str, str | MediaFile]:
+def check_paths(names: Iterable[str]) -> None:
+    """A mistyped name is the commonest mistake, and needs no model to be seen."""
+    for name in names:
+        path = local_path(name, Limits())
+        if path is not None and not _is_folder(name):
+            MediaFile(name, Limits())
+
+
+def attach(names: Iterable[str], processor: NemotronNanoVLV2Processor, options: Options) -> list[Decoded]:
+    decoder = MediaDecoder(processor, options | OWN_FILES)
+    attached: list[Decoded] = []
+    for name in names:
+        item = open_item(name, decoder.limits)
+        earlier = [decoded.item._replace(source=decoded) for decoded in attached]  # they count towards the limits
+        with explaining_format(item):
+            attached = decoder.decode([*earlier, item])
+    return attached
+
+
+def as_parts(attached: Iterable[Decoded]) -> list[Part]:
+    return [{"type": decoded.item.kind, decoded.item.kind: decoded} for decoded in attached]
+
+
+def open_item(name: str, limits: Limits) -> MediaItem:
     """The content tells an image from a video, whatever the name ends in. A folder holds a video's frames."""
-    limits = Limits(**only_limits(options))
-    sampling = Sampling(limits, options.get("fps"), options.get("num_frames"))
-    if os.path.isdir(name):  # noqa: PTH112 (pathlib raises on a long data URL)
-        _read_first_frame(name, sampling, limits)
-        return {"type": "video", "video": name}
-
+    if _is_folder(name):
+        return MediaItem("video", name)
     file = MediaFile(name, limits)
-    if _is_still(file):
-        Picture(file, limits).read()
-        return {"type": "image", "image": file}
+    return MediaItem("image" if _is_still(file) else "video", file)
+
+
+@contextmanager
+def explaining_format(item: MediaItem) -> Iterator[None]:
+    """Whatever is no image is taken for a video, and the user may have meant neither."""
     try:
-        _read_first_frame(file, sampling, limits)
+        yield
     except UnreadableFileError as error:
-        if isinstance(error.__cause__, UnknownFormatError):
-            raise ValueError(f"Cannot read {file.name}: it is neither an image nor a video, or is cut off") from error
+        if isinstance(item.source, MediaFile) and isinstance(error.__cause__, UnknownFormatError):
+            name = item.source.name
+            raise ValueError(f"Cannot read {name}: it is neither an image nor a video, or is cut off") from error
         raise
-    return {"type": "video", "video": file}
 
 
-def _read_first_frame(source: str | MediaFile, sampling: Sampling, limits: Limits) -> None:
-    video = Video(source, None, sampling, limits)
-    next(video.read())
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(name)  # noqa: PTH112 (pathlib raises on a long data URL)
 
 
 def _is_still(file: MediaFile) -> bool:

@@ -30,6 +30,12 @@ def tolerance(text: str) -> float:
     return _number(text, float, lambda value: value >= 0, "a number of 0 or more")
 
 
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", text):
+        raise ArgumentTypeError(f"must be cpu, cuda, cuda:N or mps, not {text!r}")
+    return text
+
+
 def page_ranges(text: str) -> list[PageRange]:
     ranges = []
     for part in text.split(","):

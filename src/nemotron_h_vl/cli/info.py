@@ -6,7 +6,7 @@ from importlib import metadata
 
 import torch
 
-from nemotron_h_vl.checkpoints.memory import free_memory
+from nemotron_h_vl.checkpoints.memory import best_device, free_memory
 from nemotron_h_vl.cli.arguments import Options
 from nemotron_h_vl.ops.mamba_cuda import INSTALL_COMMANDS, describe_missing, missing_packages
 
@@ -26,7 +26,7 @@ KERNELS = {"Mamba scan, step, norm": "mamba-ssm", "Mamba convolution": "causal-c
 
 
 def run(args: Namespace, options: Options) -> None:
-    place, free = free_memory()
+    place, free = free_memory(best_device())
     rows = {"Python": platform.python_version()}
     for package in PACKAGES:
         rows[package] = _version(package)
@@ -48,6 +48,8 @@ def _version(package: str) -> str:
 
 
 def _device() -> str:
+    if best_device() == "mps":
+        return "Apple's GPU"
     if not torch.cuda.is_available():
         return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
     return ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from nemotron_h_vl.checkpoints.exhaustion import is_out_of_memory
 from nemotron_h_vl.cli.arguments import parse_arguments, processor_options
-from nemotron_h_vl.cli.output import USER_ERRORS, report_error, reporting
+from nemotron_h_vl.cli.output import USER_ERRORS, report_error, reporting, write_any_character
 
 # As a shell reports a program that a signal ended: 128 and the signal's number.
 INTERRUPTED = 130
@@ -15,6 +16,7 @@ BROKEN_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
+    write_any_character()
     try:
         with reporting():
             # Imported late, because torch takes seconds to import and --help should not.
@@ -26,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         null_device = os.open(os.devnull, os.O_WRONLY)
         os.dup2(null_device, sys.stdout.fileno())
         return BROKEN_PIPE
-    except USER_ERRORS as error:
+    except Exception as error:
+        if not (isinstance(error, USER_ERRORS) or is_out_of_memory(error)):
+            raise
         report_error(error)
         return 1
     return 0

@@ -1,6 +1,8 @@
 """What goes to stderr: progress, and failures that a user can fix."""
 
+import io
 import logging
+import os
 import re
 import sys
 import warnings
@@ -10,12 +12,16 @@ from contextlib import contextmanager
 from jinja2 import TemplateError
 from tqdm import tqdm
 
+from nemotron_h_vl.checkpoints.exhaustion import NotEnoughMemoryError, is_out_of_memory
 from nemotron_h_vl.media.limits import LIMIT_NAMES
 
 USER_ERRORS = (MemoryError, OSError, TemplateError, ValueError)
+OUT_OF_MEMORY = "The memory ran out. Close other programs, give less input at once, or use a machine with more."
 OPTION_NAMES = (*LIMIT_NAMES, "num_frames", "video_pruning_rate", "served_model_name")
 # Only as a word of its own, so that a file's name is left alone.
 OPTION_NAME = re.compile(rf"(?<!\S)({'|'.join(OPTION_NAMES)})(?=[.,]?(\s|$))")
+# What a Python caller passes as overwrite=True or device='cpu'.
+KEYWORD = re.compile(r"(?<!\S)(device|for_vllm|overwrite|quantize|revision)=(?:True|'([^']*)')")
 
 
 def as_flag(option: str) -> str:
@@ -32,10 +38,26 @@ def report_warning(message: object, *_location: object, **_more: object) -> None
     report(f"nemotron-h-vl: warning: {message}")
 
 
+def describe(error: BaseException | str) -> str:
+    if isinstance(error, str):
+        return error
+    if is_out_of_memory(error) and not isinstance(error, NotEnoughMemoryError):
+        return OUT_OF_MEMORY
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
 def report_error(error: BaseException | str) -> None:
     """With the library's options under their names as flags."""
-    message = OPTION_NAME.sub(lambda option: as_flag(option[0]), str(error))
+    message = OPTION_NAME.sub(lambda option: as_flag(option[0]), describe(error))
+    message = KEYWORD.sub(lambda keyword: f"{as_flag(keyword[1])} {keyword[2] or ''}".rstrip(), message)
     report(f"nemotron-h-vl: {message}")
+
+
+def write_any_character() -> None:
+    """On Windows, a pipe or a file gets the code page, which lacks most characters. A user's own choice is kept."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        is_settled = sys.stdout.isatty() or "PYTHONIOENCODING" in os.environ
+        sys.stdout.reconfigure(encoding=None if is_settled else "utf-8", errors="backslashreplace")
 
 
 class ReportHandler(logging.Handler):

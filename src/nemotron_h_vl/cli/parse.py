@@ -3,18 +3,23 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from nemotron_h_vl.checkpoints.loading import ParseCheckpoint
-from nemotron_h_vl.cli.arguments import DEFAULT_PARSE_MODEL, SERVER_FLAGS, Options, given
+from nemotron_h_vl.cli.arguments import DEFAULT_PARSE_MODEL, OWN_FILES, SERVER_FLAGS, Options, given
 from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
 from nemotron_h_vl.cli.parse_job import Job
 from nemotron_h_vl.cli.parse_outputs import output_names
 from nemotron_h_vl.documents.parsers import ModelParser, Parser, ServerParser, parse_pages
-from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.limits import file_limits
+from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
+
+
+class LocalModel(NamedTuple):
+    checkpoint: ParseCheckpoint
+    processor: NemotronParseProcessor
 
 
 class Backend(NamedTuple):
@@ -24,10 +29,13 @@ class Backend(NamedTuple):
 
 def run(args: Namespace, options: Options) -> None:
     names = output_names(args.files)
+    local = None if args.server is not None else _open_local_model(args)
+    saved_limits = local.processor.image_processor._limits if local else {}
+    limits = file_limits(saved_limits | options | OWN_FILES)
     jobs = []
     for source, name in names.items():
         try:
-            jobs.append(Job(source, name, args, Limits(**options)))
+            jobs.append(Job(source, name, args, limits))
         except USER_ERRORS as error:
             report_error(error)
     all_are_images = len(jobs) == len(names) and not any(job.file.dpi for job in jobs)
@@ -36,14 +44,13 @@ def run(args: Namespace, options: Options) -> None:
 
     readable = [job for job in jobs if job.remaining()]
     if readable:
-        _run_jobs(readable, args)
+        _run_jobs(readable, _local_backend(local, args) if local else _server_backend(args), args)
     _check_success(jobs, len(names))
     for job in jobs:  # not before, or a second run would refuse to replace the outputs of the first
         job.progress.remove()
 
 
-def _run_jobs(jobs: list[Job], args: Namespace) -> None:
-    backend = _local_backend(args) if args.server is None else _server_backend(args)
+def _run_jobs(jobs: list[Job], backend: Backend, args: Namespace) -> None:
     inputs = [job.input.path for job in jobs if job.input.path]
     total = _count_remaining(jobs)
     for job in jobs:
@@ -105,14 +112,18 @@ def _server_backend(args: Namespace) -> Backend:
     return Backend(identity, lambda: parser)
 
 
-def _local_backend(args: Namespace) -> Backend:
-    checkpoint = ParseCheckpoint(args.model or DEFAULT_PARSE_MODEL)
+def _open_local_model(args: Namespace) -> LocalModel:
+    checkpoint = ParseCheckpoint(args.model or DEFAULT_PARSE_MODEL, args.revision, args.device, args.dtype)
+    return LocalModel(checkpoint, checkpoint.load_processor())
+
+
+def _local_backend(local: LocalModel, args: Namespace) -> Backend:
+    checkpoint = local.checkpoint
     options = {"max_new_tokens": args.max_new_tokens, "use_mtp": args.mtp, "break_loops": bool(args.break_loops)}
 
     def make_parser() -> Parser:
         checkpoint.check_memory()
-        model = checkpoint.load_model(args.dtype)
-        return ModelParser(model, checkpoint.load_processor(), **options)
+        return ModelParser(checkpoint.load_model(), local.processor, **options)
 
     identity = [str(checkpoint.folder.resolve()), _file_stamps(checkpoint), args.dtype, options]
     return Backend(identity, make_parser)
@@ -120,8 +131,7 @@ def _local_backend(args: Namespace) -> Backend:
 
 def _file_stamps(checkpoint: ParseCheckpoint) -> list[tuple[str, int, int]]:
     """A download's folder is named after its commit, and gains files as they are needed. Any other may be rewritten."""
-    is_download = not Path(checkpoint.name).expanduser().is_dir()
-    if is_download:
+    if checkpoint.source.is_download:
         return []
     stamps = []
     for file in sorted(checkpoint.folder.iterdir()):

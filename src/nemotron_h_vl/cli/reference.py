@@ -11,16 +11,18 @@ from transformers import BatchFeature, GenerationConfig
 
 from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
 from nemotron_h_vl.checkpoints.staging import check_destination, staged
-from nemotron_h_vl.cli.answering import explain_out_of_memory
 from nemotron_h_vl.cli.arguments import Options, only_limits
 from nemotron_h_vl.cli.cases import make_request
 from nemotron_h_vl.cli.json_lines import read_objects
-from nemotron_h_vl.cli.output import USER_ERRORS, report
+from nemotron_h_vl.cli.models import LESS_INPUT
+from nemotron_h_vl.cli.output import USER_ERRORS, describe, report
 from nemotron_h_vl.cli.records import Candidate, Record
 from nemotron_h_vl.documents.client import JsonObject
 from nemotron_h_vl.layers.pruning import count_kept
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+
+KEPT_BYTES = 10**9  # of encoded cases, which wait for the model. Any further ones are encoded again
 
 
 def run(args: Namespace, options: Options) -> None:
@@ -28,16 +30,21 @@ def run(args: Namespace, options: Options) -> None:
     if args.output.is_dir():
         raise IsADirectoryError(f"{args.output} is a folder. Name a file to write.")
     cases = read_objects(args.cases)
-    checkpoint = NanoCheckpoint(args.model)
+    checkpoint = NanoCheckpoint(args.model, args.revision, args.device, args.dtype)
     processor = checkpoint.load_processor()
     _apply_flags(args, checkpoint, processor)
     limits = processor.image_processor.limits(**only_limits(options))
 
     requests = {}
+    encoded = {}
+    total_bytes = 0
     for line, case in cases.items():  # every case is tried before the weights are loaded
         with _naming_line(args.cases, line):
             requests[line] = make_request(case, args.cases.parent, args.max_new_tokens, limits)
-            _encode(processor, requests[line], options)
+            inputs = _encode(processor, requests[line], options)
+        total_bytes += sum(tensor.nbytes for tensor in inputs.values())
+        if total_bytes <= KEPT_BYTES:
+            encoded[line] = inputs
     checkpoint.check_memory()
 
     with staged(args.output, args.overwrite) as path, path.open("w", encoding="utf-8") as file:
@@ -47,8 +54,8 @@ def run(args: Namespace, options: Options) -> None:
         )
         for line, request in requests.items():
             name = str(cases[line].get("name", f"line {line}"))
-            inputs = _encode(processor, request, options)
-            with _naming_line(args.cases, line), explain_out_of_memory():
+            inputs = encoded.pop(line) if line in encoded else _encode(processor, request, options)
+            with _naming_line(args.cases, line), checkpoint.explaining_memory(LESS_INPUT):
                 record = _make_record(model, processor, name, request, inputs, args.top_logprobs)
             print(json.dumps(record), file=file)
             report(f"{name}: {record['prompt_tokens']} + {len(record['token_ids'])} tokens")
@@ -61,7 +68,6 @@ def _apply_flags(args: Namespace, checkpoint: NanoCheckpoint, processor: Nemotro
         processor.for_vllm = True
     if args.video_pruning_rate is not None:  # after `for_vllm`, which sets a rate too
         checkpoint.config.video_pruning_rate = args.video_pruning_rate
-    checkpoint.config.dtype = args.dtype or checkpoint.config.dtype
 
 
 @contextmanager
@@ -69,7 +75,7 @@ def _naming_line(path: Path, line: int) -> Iterator[None]:
     try:
         yield
     except (*USER_ERRORS, TypeError) as error:
-        raise ValueError(f"{path}, line {line}: {error}") from error
+        raise ValueError(f"{path}, line {line}: {describe(error)}") from error
 
 
 def _encode(processor: NemotronNanoVLV2Processor, request: JsonObject, options: Options) -> BatchFeature:

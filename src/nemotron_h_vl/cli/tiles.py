@@ -4,45 +4,46 @@ import math
 import os
 from argparse import Namespace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from PIL import Image
 
 from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
-from nemotron_h_vl.cli.arguments import Options, only_limits
-from nemotron_h_vl.cli.attachments import attach
+from nemotron_h_vl.cli.arguments import OWN_FILES, Options, only_limits
+from nemotron_h_vl.cli.attachments import check_paths, explaining_format, open_item
 from nemotron_h_vl.cli.output import report
 from nemotron_h_vl.cli.tile_drawing import contact_sheet, draw_grid, fit, shade
 from nemotron_h_vl.layers.pruning import count_kept, measure_change, select_tokens
+from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.images import Picture
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.video_sampling import Sampling
 from nemotron_h_vl.media.videos import Video
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor
 from nemotron_h_vl.nano.tiling import choose_grid
-from nemotron_h_vl.nano.vllm_video import VllmSampling
 
 
 def run(args: Namespace, options: Options) -> None:
     if args.output:
         _check_output(args.output, args.file)
-    part = attach(args.file, options)
+    check_paths([args.file])
     if args.model:
-        checkpoint = NanoCheckpoint(args.model)
+        checkpoint = NanoCheckpoint(args.model, args.revision)
         image_processor = checkpoint.load_processor().image_processor
     else:
         checkpoint = None
         image_processor = NemotronNanoVLV2ImageProcessor()
-    limits = image_processor.limits(**only_limits(options))
+    limits = image_processor.limits(**only_limits(options | OWN_FILES))
 
-    if part["type"] == "image":
-        rgb = Picture(part["image"], limits).read()
-        _show_image(rgb, image_processor, limits, args.output)
+    item = open_item(args.file, limits)
+    source = cast(str | MediaFile, item.source)
+    if item.kind == "image":
+        _show_image(Picture(source, limits).read(), image_processor, limits, args.output)
     else:
-        sampling_class = VllmSampling if image_processor.for_vllm else Sampling
-        video = Video(part["video"], None, sampling_class(limits, args.fps, args.num_frames), limits)
+        with explaining_format(item):
+            video = Video(source, None, image_processor.sampling(limits, args.fps, args.num_frames), limits)
         limits.enforce("max_total_tiles", len(video), f"The video has {len(video)} sampled frames")
         _show_video(video, image_processor, checkpoint, args)
     if args.output:

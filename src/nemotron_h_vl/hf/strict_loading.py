@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
@@ -63,6 +64,18 @@ class StrictPreTrainedModel(SavesModelCode, PreTrainedModel):
                 "in the wrong order. Load the model again, and save it before running it."
             )
         super().save_pretrained(*args, **kwargs)
+
+
+def check_tensor_names(model: PreTrainedModel, stored: Collection[str]) -> None:
+    """Refuse beforehand the names that loading would refuse. The model may be empty."""
+    expected = model.state_dict().keys()
+    missing = expected - model.all_tied_weights_keys.keys() - set(stored)
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    unexpected = []
+    for name in set(stored) - expected:
+        if not any(re.search(pattern, name) for pattern in ignored):
+            unexpected.append(name)
+    _check_loaded(model, missing, unexpected)
 
 
 def _check_loaded(model: PreTrainedModel, missing: Collection[str], unexpected: Collection[str]) -> None:

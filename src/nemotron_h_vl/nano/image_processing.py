@@ -17,7 +17,9 @@ from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Images, Picture, open_images
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
 from nemotron_h_vl.media.tiled import Tiled, is_tiled
+from nemotron_h_vl.media.video_sampling import Sampling
 from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
+from nemotron_h_vl.nano.vllm_video import VllmSampling
 from nemotron_h_vl.prompts.foreign_options import NANO_OPTIONS, without_foreign
 
 if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
@@ -110,6 +112,11 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         per_image = limits.max_num_tiles
         limits.enforce("max_total_tiles", per_image, f"max_num_tiles is {per_image:,}", "lower max_num_tiles")
         return limits
+
+    def sampling(self, limits: Limits, fps: float | None, num_frames: int | None) -> Sampling:
+        """How a call with these options chooses a video's frames."""
+        sampling_class = VllmSampling if self.for_vllm else Sampling
+        return sampling_class(limits, fps, num_frames)
 
     def preprocess(
         self, images: Images, max_num_tiles: int | None = None, return_tensors: str | None = None, **other_limits: Any

@@ -28,7 +28,6 @@ from nemotron_h_vl.nano.tokens import (
     token_id,
 )
 from nemotron_h_vl.nano.video_processing import tile_videos, video_text
-from nemotron_h_vl.nano.vllm_video import VllmSampling
 from nemotron_h_vl.prompts.chat_templates import TemplateCall, Tool, choose_template
 from nemotron_h_vl.prompts.control_tokens import BREAK, ControlTokens
 from nemotron_h_vl.prompts.loading import load_with_settings
@@ -253,8 +252,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         """Removes from `options` what it uses."""
         given_limits = {name: options.pop(name, None) for name in LIMIT_NAMES}
         limits = self.image_processor.limits(**given_limits)
-        sampling_class = VllmSampling if self.for_vllm else Sampling
-        sampling = sampling_class(limits, options.pop("fps", None), options.pop("num_frames", None))
+        sampling = self.image_processor.sampling(limits, options.pop("fps", None), options.pop("num_frames", None))
         return limits, sampling
 
     def _check_size(
