@@ -80,6 +80,20 @@ def test_a_file_without_a_sound_frame_is_refused_by_name(processor, tmp_path, na
         processor(videos=file)
 
 
+@pytest.mark.filterwarnings("ignore:The video")
+@pytest.mark.parametrize(("name", "codec"), [("av1.mp4", "libsvtav1"), ("a.ts", "mpeg2video"), ("a.avi", "mpeg4")])
+def test_noise_in_the_middle_leaves_frames_in_order(processor, tmp_path, name, codec):
+    """AV1's decoder reports some damage as a lack of memory."""
+    whole = write_video(tmp_path / name, list(clip(0, 96, 64, 30)), codec=codec).read_bytes()
+    for seed in range(8):
+        rng = random.Random(seed)
+        start = rng.randrange(len(whole) // 10, len(whole) * 2 // 3)
+        noise = rng.randbytes(rng.choice((16, 500, 2000)))
+        numbers, times = sampled(processor, whole[:start] + noise + whole[start + len(noise) :], num_frames=30)
+        assert 0 < len(numbers) == len(times) <= 30
+        assert times == sorted(set(times), key=float)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_worker_reads_a_video_after_its_parent(processor, tmp_path):

@@ -65,9 +65,7 @@ class Decoder:
         """With None, the frames that it was holding back."""
         try:
             frames: list[Frame] = self._context.decode(packet)
-        except MemoryError:
-            raise
-        except self._av.FFmpegError:
+        except self._av.FFmpegError:  # "out of memory" too, which a damaged size causes
             self.has_failed = True
             return []
         return frames
