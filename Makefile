@@ -60,6 +60,7 @@ bench-parts: .venv/.test-tools
 	$(BIN)/python -m benchmarks video-memory
 	$(BIN)/python -m benchmarks training
 	$(BIN)/python -m benchmarks whole-model
+	$(BIN)/python -m benchmarks packed-instructions
 	$(BIN)/python -m benchmarks parse speculative
 	$(BIN)/python -m benchmarks parse pages
 

@@ -15,12 +15,13 @@ SUMMARIES = {
     "video-memory": "The processor's peak memory for videos of up to an hour",
     "training": "A training step beside transformers, and the loss beside the plain one",
     "whole-model": "The 12B model as an NVFP4 checkpoint: written, loaded and run",
+    "packed-instructions": "Instructions for each weight in the GPU's FP8 and NVFP4 kernels; needs no GPU",
     "parse": "Parse: speculative decoding, and whole pages",
 }
 
 
 def listing() -> str:
-    lines = [f"  {name:<17}{summary}" for name, summary in SUMMARIES.items()]
+    lines = [f"  {name:<21}{summary}" for name, summary in SUMMARIES.items()]
     return "\n".join([f"usage: {COMMAND} NAME [options]", "", *lines, "", f"For the options: {COMMAND} NAME --help"])
 
 

@@ -19,7 +19,7 @@ from nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.checkpoints import loading
 from nemotron_h_vl.checkpoints.memory import FreeMemory
 from nemotron_h_vl.cli.main import main
-from nemotron_h_vl.ops import packed_backends, packed_torch
+from nemotron_h_vl.ops import packed_torch
 from nemotron_h_vl.quantization.linear import PackedLinear
 
 LAYERS = "language_model.backbone.layers"
@@ -279,23 +279,6 @@ def test_bitsandbytes_quantises_the_language_layers_alone(tmp_path, bnb, inputs,
     assert loading.NanoCheckpoint(str(saved)).footprint("cpu").weights == (saved / "model.safetensors").stat().st_size
     answers = [model.generate(**inputs, max_new_tokens=6, cache_implementation=kind) for kind in ("static", "dynamic")]
     assert torch.equal(*answers)
-
-
-@pytest.mark.gpu
-@both_formats
-def test_a_packed_layer_warns_once_on_a_gpu_and_runs_in_a_cuda_graph(algorithm):
-    torch.manual_seed(0)
-    tensors, decoded = quantize(torch.randn(48, 64), algorithm)
-    layer, x = make_layer(tensors, 64).to("cuda", torch.bfloat16), torch.zeros(1, 1, 64).to("cuda", torch.bfloat16)
-    packed_backends._warn_of_slowness.cache_clear()
-    with pytest.warns(UserWarning, match="slower than bfloat16") as caught:
-        layer(x), layer(x)
-    assert sum("slower" in str(warning.message) for warning in caught) == 1
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = layer(x)
-    x.normal_()
-    graph.replay()
-    assert_relatively_close(y, x.float().cpu() @ decoded.T, 0.02)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from support import run_python
 # `make test` puts mamba-ssm here, out of the way of transformers, whose own NemotronH is an oracle in other tests.
 KERNEL_SOURCES = Path(sys.prefix) / "kernel-sources"
 # The most that one block can have, by compute capability.
-SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448}
+SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 120: 101376}
 
 
 def run_checks(module, mode, folder):
@@ -47,6 +47,7 @@ def _pretend_there_is_a_device(multiprocessors, capability):
     torch.cuda.device.__enter__ = lambda self: None
     torch.cuda.device.__exit__ = lambda self, *error: False
     torch.cuda.device_count = lambda: 1
+    torch.cuda.get_device_capability = lambda device=None: divmod(capability, 10)
     torch.cuda.get_device_properties = lambda *_: properties
 
 
@@ -125,6 +126,7 @@ def interpret():
         result = binary(self, widen(left), widen(right), operation)
         return narrow(result) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
 
+    builder.get_bf16 = lambda self, value: narrow(self.get_fp32(value))
     builder.cast_impl = cast_widened
     builder.binary_op = binary_widened
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
