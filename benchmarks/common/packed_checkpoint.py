@@ -46,7 +46,7 @@ def _draw_tensors(
     config: NemotronH_Nano_VL_V2_Config, algorithm: str, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
     """Every matrix keeps its input's size, and every vector but a bias is one, so that activations stay finite."""
-    draw_matrix = {"FP8": _draw_fp8, "NVFP4": _draw_nvfp4}[algorithm]
+    draw_matrix = {"FP8": draw_fp8, "NVFP4": draw_nvfp4}[algorithm]
     with torch.device("meta"):
         empty_model = NemotronH_Nano_VL_V2(config)
     for name, empty in empty_model.state_dict().items():
@@ -63,12 +63,12 @@ def _draw_tensors(
             yield name, tensor.normal_(std=empty.shape[-1] ** -0.5)
 
 
-def _draw_fp8(rows: int, columns: int, device: torch.device) -> dict[str, Tensor]:
+def draw_fp8(rows: int, columns: int, device: torch.device) -> dict[str, Tensor]:
     weight = torch.randn(rows, columns, device=device)
     return {"weight": weight.to(torch.float8_e4m3fn), "weight_scale": torch.tensor(columns**-0.5)}
 
 
-def _draw_nvfp4(rows: int, columns: int, device: torch.device) -> dict[str, Tensor]:
+def draw_nvfp4(rows: int, columns: int, device: torch.device) -> dict[str, Tensor]:
     code_pairs = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
     block_scales = torch.empty(rows, columns // NVFP4_GROUP, device=device).uniform_(64, 448)
     return {

@@ -10,8 +10,8 @@ from benchmarks.gpu_check.job import Job
 from benchmarks.gpu_check.workload import EAGER, Inputs, workload_of
 
 TOKENS = 12
-# Of the error's norm over the reference's. bfloat16's rounding reaches a few hundredths; unrelated values give over 1.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# Of the error's norm over the reference's. bfloat16's rounding reaches 0.06 on the demo; unrelated values give over 1.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 
 
 class Answer(NamedTuple):

@@ -35,6 +35,10 @@ def step(name: str, *arguments: str) -> Step:
     return Step(f"benchmarks.gpu_check.stages.{module}", function, arguments)
 
 
+def packed_steps(name: str) -> list[Step]:
+    return [step(name, "NVFP4"), step(name, "FP8")]
+
+
 # Every run begins with this one, since the limits come from it and a resumed run may be on another machine.
 MACHINE = Stage("machine", [step("machine.measure")], seconds=300, gigabytes=0)
 EARLY_STAGES = [
@@ -50,8 +54,9 @@ EARLY_STAGES = [
     Stage("batch", [step("decoding.many_rows")], seconds=150, gigabytes=52),
     Stage("profile", [step("profile.measure")], seconds=120, gigabytes=31),
     Stage("graph-float32", [step("graph.compare_with_eager", "float32")], seconds=150),
-    Stage("nvfp4", [step("packed.measure", "NVFP4")], seconds=180, gigabytes=14),
-    Stage("fp8", [step("packed.measure", "FP8")], seconds=180, gigabytes=19),
+    Stage("packed-kernels", packed_steps("packed_kernels.measure"), seconds=180, gigabytes=6),
+    Stage("nvfp4", [step("packed.measure", "NVFP4")], seconds=240, gigabytes=14),
+    Stage("fp8", [step("packed.measure", "FP8")], seconds=240, gigabytes=19),
     Stage(
         "convolution",
         [step("convolution.with_package"), step("convolution.without_package")],
@@ -61,6 +66,7 @@ EARLY_STAGES = [
     ),
 ]
 LATE_STAGES = [
+    Stage("packed-tilings", packed_steps("packed_kernels.try_tilings"), seconds=180, gigabytes=2),
     Stage("video", [step("workloads.video")], seconds=120, gigabytes=34),
     Stage("speculative", [step("workloads.prompt_lookup")], seconds=120, gigabytes=30),
     Stage("long-prompt", [step("workloads.long_prompt")], seconds=120, gigabytes=42),

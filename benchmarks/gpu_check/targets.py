@@ -1,4 +1,4 @@
-"""The figures that have a target: for an H100, in bfloat16, with 3,400 tokens of context."""
+"""The figures that have a target: for an H100, in bfloat16 unless named, with 3,400 tokens of context."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ FIRST_TOKEN = "First token, 13 tiles, warm"
 EMPTY_CACHE = "First token in a new process, empty Triton cache"
 FILLED_CACHE = "First token in a new process, filled Triton cache"
 PARSE = "Parse, decoding one page"
+PACKED = "Decoding, {}"
+PACKED_MEMORY = "Peak memory, {} and 13 tiles"
 DECODING_LOSS = "Decoding speed lost without causal-conv1d"
 PREFILL_LOSS = "Prefill speed lost without causal-conv1d"
 
@@ -36,6 +38,9 @@ TARGETS = {
     EMPTY_CACHE: Target(12, "s"),
     FILLED_CACHE: Target(3, "s"),
     PARSE: Target(1500, "tokens/s"),
+    PACKED.format("FP8"): Target(165, "tokens/s"),
+    PACKED.format("NVFP4"): Target(220, "tokens/s"),
+    PACKED_MEMORY.format("NVFP4"): Target(14, "GB"),
     DECODING_LOSS: Target(5, "%"),
     PREFILL_LOSS: Target(5, "%"),
 }

@@ -55,7 +55,7 @@ class Workload:
     training_tokens: int
     frames: int
     steps: int  # timed in a call of `generate`; with the context, they stay within a graph's least capacity
-    slow_steps: int  # the same, for eager and packed decoding
+    slow_steps: int  # the same, for eager decoding
     repeats: int
     copied_bytes: int  # to measure the bandwidth
     matrix_size: int  # to measure the rate of arithmetic
