@@ -8,6 +8,7 @@ from importlib.util import resolve_name
 
 import pytest
 from support import PACKAGE, ROOT
+from transformers.dynamic_module_utils import get_imports
 
 from nemotron_h_vl.hf.flat_modules import flat_name, flatten
 from nemotron_h_vl.hf.user_modules import STAY_BEHIND
@@ -110,13 +111,11 @@ def test_a_module_that_travels_imports_ours_in_the_one_form_that_is_rewritten():
 
 
 def test_a_module_that_travels_imports_optional_packages_only_on_use():
-    """Loading by repo id checks every import statement, even inside a function."""
+    """Loading by repo id checks every import statement, even inside a function, but for those inside `try`."""
     allowed = {NAME, *REQUIRED, *BROUGHT, *sys.stdlib_module_names}
     faults = []
     for module in TRAVELLERS:
-        for node in import_statements(module):
-            sources = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            faults += [f"{module} imports {source}" for source in sources if package_of(source or NAME) not in allowed]
+        faults += [f"{module} imports {package}" for package in get_imports(PATHS[module]) if package not in allowed]
     assert faults == []
 
 
