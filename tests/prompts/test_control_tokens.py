@@ -123,6 +123,7 @@ def test_messages_in_openais_form_equal_transformers_form_and_are_left_unchanged
         (says("user", {"type": "text", "content": "Hi"}), "A part of a message"),
         (says("assistant", IMAGE), "no image in a message of the role 'assistant'"),
         (says("tool", VIDEO), "no video in a message of the role 'tool'"),
+        (says("user", VIDEO | {"video_start": 2}), "video_start is not supported"),
         (says("user", VIDEO | {"fps": 1}), "fps is an option of the call"),
         (says("user", {"type": "video", "video": "a.png"}), "stands where a video should"),
         (says("user", {"type": "image"}), "1 <image> placeholder.* but 0 image"),

@@ -64,9 +64,10 @@ def test_a_huge_text_is_refused_after_a_small_part_of_it(either, tokenized):
 
 
 @pytest.mark.parametrize("options", [{}, {"truncation": True}, {"truncation": True, "max_length": 10**7}])
-def test_so_is_a_huge_message(processor, tokenized, options):
+@pytest.mark.parametrize(("role", "word"), [("user", "/think"), ("tool", "<s> ")])
+def test_so_is_a_huge_message(processor, tokenized, options, role, word):
     with pytest.raises(ValueError, match="at least 5,001 tokens, and the limit is 5,000"):
-        processor.apply_chat_template([says("user", "<s> " * 99_000)], tokenize=True, max_prompt_tokens=5000, **options)
+        processor.apply_chat_template([says(role, word * 70_000)], tokenize=True, max_prompt_tokens=5000, **options)
     assert sum(tokenized) < 20_000
 
 

@@ -31,7 +31,7 @@ from nemotron_h_vl.nano.video_processing import tile_videos, video_text
 from nemotron_h_vl.prompts.chat_templates import TemplateCall, Tool, choose_template
 from nemotron_h_vl.prompts.control_tokens import BREAK, ControlTokens
 from nemotron_h_vl.prompts.loading import load_with_settings
-from nemotron_h_vl.prompts.messages import Chat, GivenChat, is_batch, read_chat
+from nemotron_h_vl.prompts.messages import Chat, GivenChat, is_batch, prompt_text, read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS, flatten_options, split_template_keywords
 from nemotron_h_vl.prompts.placeholders import check_image_placeholders, check_video_placeholders, expand_placeholders
 from nemotron_h_vl.prompts.tokenizing import check_characters, encode, is_far_too_long, tokenize, truncated_length
@@ -178,6 +178,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
             prompts = call.render(chats, self.tokenizer, escaped=None)
             return prompts if batched else prompts[0]
 
+        self._check_text([prompt_text(chat) for chat in chats], options)  # the template is slow on a flood of flags
         escaped = None if sanitize_control_tokens is False else ControlTokens(self.tokenizer, MEDIA_TOKENS)
         prompts = call.render(chats, self.tokenizer, escaped)
         self._check_text(prompts, options)

@@ -11,6 +11,7 @@ from nemotron_h_vl.prompts.tool_results import embedded_media
 # For each kind of media, the types that its part may have. Each is also a key that may hold the source.
 PART_TYPES = {"image": ("image", "image_url"), "video": ("video", "video_url")}
 OTHER_SOURCE_KEYS = ("url", "path", "base64")
+CLIP_KEYS = ("video_start", "video_end")  # as lmms-eval and Qwen's tools ask for a stretch of a video
 
 Message: TypeAlias = dict[str, Any]  # a role, content, and any other field that a template reads
 Part: TypeAlias = dict[str, Any]  # an item of a message's content: a type, and text or the source of an image or video
@@ -81,6 +82,15 @@ def content_parts(message: Mapping[str, Any]) -> list[Part]:
     return [text_part(content)] if isinstance(content, str) else list(content)
 
 
+def prompt_text(chat: Chat) -> str:
+    """All that the system and the user say."""
+    texts = []
+    for message in chat.messages:
+        if message["role"] in ("system", "user"):
+            texts += [part["text"] for part in content_parts(message) if part["type"] == "text"]
+    return "".join(texts)
+
+
 def source_keys(part: Mapping[str, Any], kind: str) -> list[str]:
     """The keys under which the part holds an image or a video. A dataset fills in None for the others."""
     return [key for key in (*PART_TYPES[kind], *OTHER_SOURCE_KEYS) if part.get(key) is not None]
@@ -127,6 +137,9 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
     misplaced = [key for key in given if key in call_options]
     if misplaced:
         raise ValueError(f"{', '.join(misplaced)} is an option of the call, not of one {kind} in a message.")
+    clip_keys = [key for key in given if key in CLIP_KEYS]
+    if clip_keys:
+        raise ValueError(f"{', '.join(clip_keys)} is not supported: a video is shown whole. Cut it first.")
     keys = source_keys(part, kind)
     if len(keys) > 1:
         raise ValueError(f"A part holds one {kind}, but this one has {len(keys)}: {', '.join(given)}.")
