@@ -4,10 +4,12 @@ PIP := $(BIN)/python -m pip install --quiet
 MAMBA_SSM := MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation 'mamba-ssm>=2.3.2'
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST_MEDIA := $(shell grep -oE '"(av|pillow|pillow-heif)>=[0-9.]+"' pyproject.toml | sed 's/>=/==/')
+PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 VLLM_VERSIONS ?= 0.36.0 0.33.0
 VLLM_FOLDER ?= .venv
 
-.PHONY: tools demo test test-quick test-oldest test-oldest-media test-gpu test-vllm kernels lint bench bench-parts
+.PHONY: tools demo test test-quick test-oldest test-oldest-media test-gpu test-vllm test-published test-evaluators
+.PHONY: kernels lint bench bench-parts
 
 demo: .venv/.package
 	$(BIN)/nemotron-h-vl ask "What is in the picture?" src/nemotron_h_vl/demo/scene.png --model demo
@@ -36,6 +38,13 @@ test-gpu: .venv/.test-tools
 test-vllm: .venv/.test-tools $(VLLM_VERSIONS:%=$(VLLM_FOLDER)/vllm-%/.built)
 	VLLM_ENVIRONMENTS="$(abspath $(VLLM_VERSIONS:%=$(VLLM_FOLDER)/vllm-%))" HF_HUB_OFFLINE=1 \
 		$(BIN)/pytest tests/with_vllm
+
+test-published: .venv/.test-tools
+	$(if $(MODEL)$(PARSE_MODEL),,$(error Name a checkpoint: make test-published MODEL=... PARSE_MODEL=...))
+	PUBLISHED_NANO="$(MODEL)" PUBLISHED_PARSE="$(PARSE_MODEL)" $(BIN)/pytest --noconftest -s -v tests/published
+
+test-evaluators: .venv/.test-tools .venv/evaluation/.installed
+	EVALUATION_ENVIRONMENT="$(CURDIR)/.venv/evaluation" $(BIN)/pytest tests/with_evaluators
 
 kernels: .venv/.package
 	$(PIP) -U setuptools wheel ninja
@@ -85,6 +94,13 @@ bench-parts: .venv/.test-tools
 .venv/oldest-media: pyproject.toml | .venv/.package
 	rm -rf $@
 	$(PIP) --no-deps --target $@ $(OLDEST_MEDIA)
+
+# It borrows torch and the like from .venv, and installs its own copy of whatever the tools need in another version.
+.venv/evaluation/.installed: | .venv/.test-tools
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c "$(PRINT_PACKAGES)" > "$$($(@D)/bin/python -c "$(PRINT_PACKAGES)")/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet lmms-eval==0.7.3 lm-eval==0.4.13 'filelock<4'
+	touch $@
 
 $(VLLM_FOLDER)/vllm-%/.built:
 	$(PYTHON) -m venv $(@D)
