@@ -7,6 +7,8 @@ import http.server
 import importlib
 import inspect
 import json
+import shutil
+import subprocess
 import threading
 from operator import attrgetter
 
@@ -14,12 +16,13 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from support import ROOT, assert_close, chat_inputs, clip, picture, says
+from support import ROOT, assert_close, chat_inputs, clip, picture, run_python, says, use_saved_code
 from transformers import AutoModel, AutoProcessor, PreTrainedConfig
 
 from nemotron_h_vl.cli.main import main
 
 RELEASE = ROOT / "tests" / "data" / "release_0_1"
+RELEASED_COMMIT = "6457978"
 LOGITS = load_file(RELEASE / "logits.safetensors")
 API = json.loads((RELEASE / "api.json").read_text())
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
@@ -93,6 +96,21 @@ def test_the_adapter_gives_the_recorded_logits_by_every_route(tmp_path):
     assert (LOGITS["adapter"] - LOGITS["image"]).abs().max() > 1
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Page 1 was cut off")
+def test_this_package_works_with_a_model_that_runs_the_code_it_was_saved_with(tmp_path):
+    modules = subprocess.run(["git", "archive", RELEASED_COMMIT, ":(glob)*.py"], cwd=ROOT, capture_output=True)
+    if modules.returncode:
+        pytest.skip("needs the repository's history, which holds the released code")
+    (tmp_path / "modules.tar").write_bytes(modules.stdout)
+    folders = [shutil.copytree(RELEASE / name, tmp_path / name) for name in ("nano", "parse")]
+    for folder in folders:
+        shutil.unpack_archive(tmp_path / "modules.tar", folder)
+
+    got = json.loads(run_python("-m", "support.use_saved_code", *folders, cwd=tmp_path).stdout)
+    assert got == use_saved_code.results(RELEASE / "nano", RELEASE / "parse") | {"package": "transformers_modules"}
+
+
 def test_reference_writes_what_it_wrote(tmp_path):
     files = [str(RELEASE / "cases.jsonl"), str(tmp_path / "reference.jsonl")]
     assert main(["reference", *files, f"--model={RELEASE / 'nano'}", "--dtype=float32", "--max-new-tokens=4"]) == 0
@@ -150,6 +168,8 @@ def test_every_public_name_takes_the_arguments_that_it_took(name):
             continue
         if kind == "POSITIONAL_OR_KEYWORD":
             assert positional[position] == argument
-        assert default in ("required", repr(now[argument].default))
+        default_now = repr(now[argument].default)
+        is_left_to_config = (default, default_now) == ("False", "None")  # where it is off unless it is set
+        assert default in ("required", default_now) or is_left_to_config
     required = {each.name for each in now.values() if each.default is each.empty and each.kind.name not in VARIADIC}
     assert required <= {argument for argument, _, default in API[name] if default == "required"}

@@ -13,6 +13,8 @@ from nemotron_h_vl.chat.media_decoder import MediaDecoder
 from nemotron_h_vl.chat.prefix_cache import History, PrefixCache
 from nemotron_h_vl.chat.reasoning import with_flag
 from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls
+from nemotron_h_vl.chat.saved_code import giving_cache_away, up_to_date
+from nemotron_h_vl.hf.generation import choose_option
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.layers.pruning import check_pruning_rate
 from nemotron_h_vl.media.images import Images, each_image
@@ -82,9 +84,10 @@ class Conversation:
             think = self.think
         forward_options = self._forward_options(options)
 
-        decoder = MediaDecoder(self.processor, self.options)
+        processor = up_to_date(self.processor)
+        decoder = MediaDecoder(processor, self.options)
         kept = keep_media([*self.messages, *added], decoder, self.options.get("video_metadata"))
-        ids = self._encode(with_flag(kept.for_processor, think))
+        ids = self._encode(processor, with_flag(kept.for_processor, think))
         history = History(ids[: self._start_of_generation_prompt(ids)], kept.images, kept.videos, forward_options)
         cache, reused = self._prefix_cache.advance(self.model, history)
 
@@ -115,22 +118,20 @@ class Conversation:
 
     def _forward_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options of `generate` that change what the history computes."""
-        rates = (
-            options.get("video_pruning_rate"),
-            getattr(self._generation_config(options), "video_pruning_rate", None),
-            self.model.video_pruning_rate,
-        )
-        rate = next(rate for rate in rates if rate is not None)
+        configs = (options.get("generation_config"), self.model.generation_config)
+        rate = choose_option("video_pruning_rate", options.get("video_pruning_rate"), *configs)
+        if rate is None:
+            rate = self.model.video_pruning_rate
         forward_options: dict[str, Any] = {"video_pruning_rate": check_pruning_rate(rate)}
         if options.get("adapter_names") is not None:
             forward_options["adapter_names"] = copy.copy(options["adapter_names"])
         return forward_options
 
-    def _encode(self, messages: Sequence[GivenMessage]) -> Tensor:
+    def _encode(self, processor: NemotronNanoVLV2Processor, messages: Sequence[GivenMessage]) -> Tensor:
         options = {name: value for name, value in self.options.items() if name != "video_metadata"}  # already applied
         if options.get("sanitize_control_tokens") is False:
-            messages = [self._without_written_placeholders(message) for message in messages]
-        ids: Tensor = self.processor.apply_chat_template(
+            messages = [_without_written_placeholders(processor, message) for message in messages]
+        ids: Tensor = processor.apply_chat_template(
             messages,
             tools=self.tools,
             add_generation_prompt=True,
@@ -140,13 +141,6 @@ class Conversation:
             **options,
         )
         return ids[0]
-
-    def _without_written_placeholders(self, message: GivenMessage) -> GivenMessage:
-        """The caller may place images with `<image>`, but one that the model wrote is text."""
-        fields = copy_message(message)
-        if fields["role"] != "assistant":
-            return message
-        return {name: _map_strings(value, self.processor._escape_placeholders) for name, value in fields.items()}
 
     def _start_of_generation_prompt(self, ids: Tensor) -> int:
         """With a template that has no turn token, it is the last id: `generate` needs one that is not cached."""
@@ -159,7 +153,9 @@ class Conversation:
         ending: str = self.processor.tokenizer.decode(ids[-len(THINKING_PROMPT_END) :])
         return ending.endswith(THINKING_PROMPT_END)
 
-    def _generate(self, ids: Tensor, cache: NemotronHCache, thinking: bool, options: dict[str, Any]) -> list[int]:
+    def _generate(
+        self, ids: Tensor, cache: NemotronHCache | None, thinking: bool, options: dict[str, Any]
+    ) -> list[int]:
         """The new tokens. The cache is given away: a GPU may then start a step before the last one's token is read."""
         config = self._generation_config(options)
         defaults: dict[str, Any] = {"use_cache": True}  # training often leaves it off in the generation config
@@ -169,7 +165,8 @@ class Conversation:
             defaults["max_new_tokens"] = MAX_THINKING_TOKENS if thinking else MAX_ANSWER_TOKENS
         prompt = ids[None].to(self.model.device)
         fixed = {"attention_mask": torch.ones_like(prompt), "return_dict_in_generate": False}
-        sequences = self.model.generate(prompt, cache=cache, _discard_cache=True, **(defaults | options | fixed))
+        options = defaults | options | fixed | giving_cache_away(self.model)
+        sequences = self.model.generate(prompt, cache=cache, **options)
         tokens: list[int] = sequences[0, len(ids) :].tolist()
         return tokens
 
@@ -180,6 +177,14 @@ class Conversation:
             or self.model.generation_config.eos_token_id
         )
         return torch.as_tensor(one_or_several or []).flatten().tolist()
+
+
+def _without_written_placeholders(processor: NemotronNanoVLV2Processor, message: GivenMessage) -> GivenMessage:
+    """The caller may place images with `<image>`, but one that the model wrote is text."""
+    fields = copy_message(message)
+    if fields["role"] != "assistant":
+        return message
+    return {name: _map_strings(value, processor._escape_placeholders) for name, value in fields.items()}
 
 
 def _map_strings(value: object, change: Callable[[str], str]) -> object:

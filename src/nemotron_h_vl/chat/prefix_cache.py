@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nemotron_h_vl.chat.model_state import model_state
+from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
@@ -41,7 +42,7 @@ class History(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    cache: NemotronHCache
+    cache: NemotronHCache | None
     history: History
     model_state: object
 
@@ -52,26 +53,30 @@ class PrefixCache:
     def __init__(self) -> None:
         self._snapshot: Snapshot | None = None
 
-    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache, int]:
+    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache | None, int]:
         """A cache of `history`, which the caller must not change, and how many of its ids were cached already."""
         # Let go of it first: the cache changes in place, and an error would leave it half changed.
         snapshot = self._snapshot
         self._snapshot = None
         if snapshot and history.starts_with(snapshot.history) and snapshot.model_state == model_state(model):
-            _extend(snapshot.cache, model, history.after(snapshot.history))
-            self._snapshot = snapshot._replace(history=history)
-            return snapshot.cache, len(snapshot.history.ids)
+            cache = _extend(snapshot.cache, model, history.after(snapshot.history))
+            self._snapshot = snapshot._replace(cache=cache, history=history)
+            return cache, len(snapshot.history.ids)
 
         del snapshot  # the new cache may need its memory
-        cache = NemotronHCache(model.config)
-        _extend(cache, model, history)
+        cache = _extend(None, model, history)
         self._snapshot = Snapshot(cache, history, model_state(model))  # only now: layers set things up on first use
         return cache, 0
 
 
-def _extend(cache: NemotronHCache, model: NemotronH_Nano_VL_V2, new: History) -> None:
-    if len(new.ids):
-        model(new.ids[None].to(model.device), **new.media(), **new.options, cache=cache, logits_to_keep=1)
+def _extend(cache: NemotronHCache | None, model: NemotronH_Nano_VL_V2, new: History) -> NemotronHCache | None:
+    """The model makes the cache: it may run the code of another release, which has a class of its own."""
+    if not len(new.ids):
+        return cache
+    ids = new.ids[None].to(model.device)
+    output = model(ids, **new.media(), **new.options, cache=cache, use_cache=True, return_dict=True, logits_to_keep=1)
+    extended: NemotronHCache = output[CACHE_NAME]
+    return extended
 
 
 def _starts_with(items: Sequence[Tiled], prefix: Sequence[Tiled]) -> bool:

@@ -1,0 +1,20 @@
+"""A model and a processor that were loaded with `trust_remote_code` run the code of the release that saved them."""
+
+import copy
+
+from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor
+from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+
+
+def up_to_date(processor: NemotronNanoVLV2Processor) -> NemotronNanoVLV2Processor:
+    """The first release's processor takes no decoded media, so one of ours with its settings stands in for it."""
+    if hasattr(processor, "_escape_placeholders"):
+        return processor
+    image_processor = NemotronNanoVLV2ImageProcessor(**processor.image_processor.to_dict())
+    return NemotronNanoVLV2Processor(image_processor, copy.copy(processor.tokenizer), processor.chat_template)
+
+
+def giving_cache_away(model: NemotronH_Nano_VL_V2) -> dict[str, bool]:
+    """The options of `generate` for that, which the first release's model lacks."""
+    return {"_discard_cache": True} if hasattr(model, "release_cuda_graph") else {}
