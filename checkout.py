@@ -24,7 +24,7 @@ from transformers.dynamic_module_utils import (
     get_class_from_dynamic_module,
     get_relative_import_files,
 )
-from transformers.utils import HF_MODULES_CACHE, TRANSFORMERS_DYNAMIC_MODULE_NAME
+from transformers.utils.hub import HF_MODULES_CACHE, TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 PACKAGE = "src/nemotron_h_vl"
 # One copy holds them all, so that a config and a model of one checkout share their classes.
@@ -76,7 +76,7 @@ def import_flat_copy(repo: Path, module: str) -> ModuleType:
     except ModuleNotFoundError:
         entry = folder / f"{module}.py"
         for path in (entry, *get_relative_import_files(entry)):
-            check_imports(path)  # says what to install
+            check_imports(str(path))  # says what to install
         raise
 
 

@@ -12,7 +12,9 @@ def up_to_date(processor: NemotronNanoVLV2Processor) -> NemotronNanoVLV2Processo
     if hasattr(processor, "_escape_placeholders"):
         return processor
     image_processor = NemotronNanoVLV2ImageProcessor(**processor.image_processor.to_dict())
-    return NemotronNanoVLV2Processor(image_processor, copy.copy(processor.tokenizer), processor.chat_template)
+    stand_in = NemotronNanoVLV2Processor(image_processor, copy.copy(processor.tokenizer))
+    stand_in.chat_template = processor.chat_template
+    return stand_in
 
 
 def giving_cache_away(model: NemotronH_Nano_VL_V2) -> dict[str, bool]:

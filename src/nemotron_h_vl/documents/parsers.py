@@ -108,8 +108,9 @@ class ModelParser(Parser):
         inputs = self._processor([image], DEFAULT_PROMPT, return_tensors="pt", max_image_pixels=pixels)
         inputs = inputs.to(self._model.device)
         # The checkpoint forces an end token at the limit, which would hide that the page was cut off.
-        options = self._options | {"forced_eos_token_id": None, "return_dict_in_generate": self._may_speculate()}
-        output = self._model.generate(**inputs, **options)
+        output = self._model.generate(
+            **inputs, **self._options, forced_eos_token_id=None, return_dict_in_generate=self._may_speculate()
+        )
         sequences = getattr(output, "sequences", output)
         stats = getattr(output, "draft_stats", None)
         if stats:

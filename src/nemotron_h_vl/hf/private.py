@@ -12,7 +12,7 @@ from transformers.utils.hub import cached_file
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 
-def find_file(source: str | os.PathLike[str], name: str, **hub_options: Any) -> str | None:
+def find_file(source: str | os.PathLike[str], name: str, /, **hub_options: Any) -> str | None:
     """The path of a file of this folder or repo. None if it has none, or if it is not cached and the Hub is away."""
     return cached_file(
         source,
@@ -25,7 +25,7 @@ def find_file(source: str | os.PathLike[str], name: str, **hub_options: Any) -> 
 
 def model_from_config(model_class: type[Model], config: PreTrainedConfig, **options: Any) -> Model:
     """What `AutoModel.from_config` does, for a class that need not be registered."""
-    model: Model = model_class._from_config(config, **options)
+    model: Model = model_class._from_config(config, **options)  # type: ignore[no-untyped-call]
     return model
 
 

@@ -33,7 +33,8 @@ class HasCode:
         classes = [type(self)]
         if isinstance(self, ProcessorMixin):
             # A user's subclass needs saving. Our own image processor comes with this class, and in the same version.
-            parts = [type(getattr(self, name)) for name in self.get_attributes()]
+            names = self.get_attributes()  # type: ignore[no-untyped-call]
+            parts = [type(getattr(self, name)) for name in names]
             classes += [part for part in parts if part.__bases__[0].__name__ != SavesCode.__name__]
         return _code_of(classes)
 
