@@ -36,7 +36,7 @@ ROOT_FILES = """
     configuration_nemotron_parse.py modeling_nemotron_parse.py processing_nemotron_parse.py
     image_processing_nemotron_parse.py checkout.py video_io.py
     config.json generation_config.json preprocessor_config.json chat_template.jinja
-    README.md LICENSE Makefile MANIFEST.in pyproject.toml .gitignore .ci
+    README.md LICENSE Makefile MANIFEST.in pyproject.toml setup.py .gitignore .ci
     src tests docs examples benchmarks scripts
 """
 

@@ -1,5 +1,6 @@
 """The package as users install it, run from outside the checkout."""
 
+import platform
 import shutil
 import subprocess
 import tarfile
@@ -7,9 +8,16 @@ import zipfile
 
 import pytest
 from support import ROOT, run_python
+from support.native_builds import SETUP
 
 PIP = ("-m", "pip", "--quiet")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
+BUILDS = SETUP["BUILDS"].get(platform.machine(), {}) if shutil.which("c++") else {}
+
+
+def installed_files(clone):
+    """The package's own files. The kernels' sources stay behind."""
+    return {name for name in files_in(clone / "src" / "nemotron_h_vl") if not name.startswith("ops/native/")}
 
 
 @pytest.fixture
@@ -38,7 +46,8 @@ def files_in(folder):
 @pytest.mark.slow
 def test_the_sdist_holds_the_project_and_its_wheel_the_package_whose_command_answers(clone, tmp_path):
     project = {name for name in files_in(clone) if not name.startswith(".")}
-    package_files = {f"nemotron_h_vl/{name}" for name in files_in(clone / "src" / "nemotron_h_vl")}
+    package_files = {f"nemotron_h_vl/{name}" for name in installed_files(clone)}
+    package_files |= {f"nemotron_h_vl/ops/native/{name}.abi3.so" for name in BUILDS}
     run_python("-c", f"from setuptools import build_meta; build_meta.build_sdist({str(tmp_path)!r})", cwd=clone)
     (sdist,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
@@ -61,10 +70,11 @@ def test_the_sdist_holds_the_project_and_its_wheel_the_package_whose_command_ans
 
 
 @pytest.mark.slow
-def test_installing_from_git_gives_the_package_and_the_command(clone, tmp_path):
+def test_installing_from_git_without_a_compiler_gives_the_package_and_the_command(clone, tmp_path):
     site = tmp_path / "site"
-    run_python(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, f"git+{clone.as_uri()}", cwd=tmp_path)
-    assert files_in(site / "nemotron_h_vl") == files_in(clone / "src" / "nemotron_h_vl")
+    options = ("--no-compile", "--no-cache-dir", "--target", site)
+    run_python(*PIP, "install", *OFFLINE, *options, f"git+{clone.as_uri()}", cwd=tmp_path, CC="absent", CXX="absent")
+    assert files_in(site / "nemotron_h_vl") == installed_files(clone)
     assert (site / "bin" / "nemotron-h-vl").exists()
 
 

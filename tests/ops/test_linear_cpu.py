@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from support import Operations, assert_relatively_close, count_calls, picture, text_ids
 
-from nemotron_h_vl.ops import linear_cpu
+from nemotron_h_vl.ops import linear_cpu, native_library
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def test_the_exact_product_is_rounded_once(monkeypatch, dtype, shape, outputs, h
 @pytest.mark.parametrize("is_amd", [False, True])
 @torch.no_grad()
 def test_a_wide_float32_layer_gives_the_same_in_every_form(monkeypatch, rows, outputs, has_bias, is_amd):
+    monkeypatch.setattr(native_library, "LIBRARY", None)
     monkeypatch.setattr(linear_cpu, "is_amd", lambda: is_amd)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(512, outputs, has_bias), torch.randn(*rows, 1024)[..., ::2]

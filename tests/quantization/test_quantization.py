@@ -55,7 +55,10 @@ def test_decoding_equals_modelopts_own(algorithm):
     recorded = load_file(ROOT / "tests" / "data" / "modelopt_vectors.safetensors")
     tensors = {name.split(".")[1]: t for name, t in recorded.items() if name.startswith(algorithm)}
     decoded = tensors.pop("decoded")
-    assert torch.equal(make_layer(tensors, 64)(torch.eye(64)).T, decoded)
+    matrix = (tensors["weight"], tensors["weight_scale"], tensors.get("weight_scale_2"))
+    assert torch.equal(packed_torch.product(torch.eye(64), *matrix).T, decoded)
+    # The CPU's kernel rounds once, where ModelOpt rounds the product of the two scales first.
+    torch.testing.assert_close(make_layer(tensors, 64)(torch.eye(64)).T, decoded, rtol=2e-7, atol=0)
 
 
 def test_every_code_has_its_value():

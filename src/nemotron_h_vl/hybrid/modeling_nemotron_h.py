@@ -26,13 +26,16 @@ from nemotron_h_vl.layers.span import Span
 from nemotron_h_vl.layers.stack import Runner, StackCall, run_eagerly
 from nemotron_h_vl.ops.linear_cpu import fast_products
 from nemotron_h_vl.ops.mamba_backends import select_ops
+from nemotron_h_vl.ops.mamba_native import rms_norm
 
 
 class RMSNorm(nn.RMSNorm):
     """Takes a float32 residual too. Works in float32, the weight included, and rounds once."""
 
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))
+        return rms_norm(x.to(self.weight.dtype), self.weight, self.eps)
 
 
 class AttentionMixer(CausalAttention):

@@ -11,12 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# In 16 bits: with fewer rows of input, reading the weights is the cost, and torch's own code does that at full speed.
-MIN_ROWS = 6
+from nemotron_h_vl.ops.native_library import PLAIN_TYPES, call_kernel, has_kernels, instead_of, warn_of_missing_kernels
+
+# The native kernel reads the weights at the memory's speed. From so many rows of input on, arithmetic is the cost.
+MIN_ROWS_FOR_BLAS = 64
+MIN_ROWS_FOR_MATRIX_UNIT = 9
+MIN_ROWS_TO_WIDEN = 6  # without the kernel; on fewer, torch's own 16-bit product is faster
 WEIGHTS_PER_BLOCK = 2**22
 BLOCK_ROW_MULTIPLE = 64  # suits the tiles of matrix products
 BLOCKS_FOR_THREADS = 32
-MIN_FLOAT32_WIDTH = 512  # in a narrower layer, the detour costs more than it saves
+MIN_WIDTH = 512  # in a narrower layer, the detour costs more than it saves
 MIN_ROWS_ON_INTEL = 512  # MKL is tuned for these CPUs, and on few rows is up to three times as fast as the other forms
 
 
@@ -28,24 +32,36 @@ def fast_products(x: Tensor) -> AbstractContextManager[object]:
     """For inference by layers whose input is x (..., size)."""
     if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return nullcontext()
+    if _suits_kernel(x):
+        if has_kernels():
+            return OtherProducts(native_linear, x.dtype)
+        if x.itemsize == 2:
+            warn_of_missing_kernels()
     if x.dtype == torch.float32:
         if _beats_mkl(x):
             return OtherProducts(plain_linear, x.dtype)
-    elif _has_rows(x, MIN_ROWS) and not has_matrix_unit(x.dtype):
+    elif has_rows(x, MIN_ROWS_TO_WIDEN) and not has_matrix_unit(x.dtype):
         return OtherProducts(widened_linear, x.dtype)
     return nullcontext()
 
 
-def _has_rows(x: Tensor, count: int) -> bool:
+def has_rows(x: Tensor, count: int) -> bool:
     """Whether x (..., size) has at least this many."""
     return x.numel() >= count * x.shape[-1]
 
 
+def _suits_kernel(x: Tensor) -> bool:
+    if x.dtype not in PLAIN_TYPES or x.shape[-1] < MIN_WIDTH:
+        return False
+    has_unit = x.itemsize == 2 and has_matrix_unit(x.dtype)
+    return not has_rows(x, MIN_ROWS_FOR_MATRIX_UNIT if has_unit else MIN_ROWS_FOR_BLAS)
+
+
 def _beats_mkl(x: Tensor) -> bool:
     """Whether `plain_linear` is faster than torch's float32 product on x."""
-    if x.shape[-1] < MIN_FLOAT32_WIDTH or not torch.backends.mkl.is_available():
+    if x.shape[-1] < MIN_WIDTH or not torch.backends.mkl.is_available():
         return False
-    return is_amd() or _has_rows(x, MIN_ROWS_ON_INTEL)
+    return is_amd() or has_rows(x, MIN_ROWS_ON_INTEL)
 
 
 @functools.cache
@@ -94,13 +110,31 @@ class OtherProducts(TorchFunctionMode):
         return is_cpu_matrix and x.dtype == weight.dtype == self.dtype and x.numel() > 0
 
 
+@instead_of(F.linear)
+def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """In float32, on the weights as they are stored. Like torch's 16-bit product, it rounds only the result."""
+    rows, columns = weight.shape
+    if x.shape[-1:] != (columns,) or not weight.is_contiguous():
+        return None
+    if bias is not None and not (bias.shape == (rows,) and bias.dtype == x.dtype and bias.is_contiguous()):
+        return None
+    y = x.new_empty(*x.shape[:-1], rows)
+    matrix = (PLAIN_TYPES[weight.dtype], weight, None, rows, columns, 1.0)
+    call_kernel("product", *matrix, PLAIN_TYPES[x.dtype], x.contiguous(), bias, y, x.shape[:-1].numel())
+    return y
+
+
+def block_height(columns: int) -> int:
+    """The rows of a matrix that are widened at a time."""
+    height = WEIGHTS_PER_BLOCK // columns
+    return max(height - height % BLOCK_ROW_MULTIPLE, BLOCK_ROW_MULTIPLE)
+
+
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In float32, a block of the weights at a time. Like torch's 16-bit product, it rounds only the result."""
     wide_x = x.flatten(0, -2).float()
     output = x.new_empty(*x.shape[:-1], len(weight))
-    height = WEIGHTS_PER_BLOCK // weight.shape[1]
-    height -= height % BLOCK_ROW_MULTIPLE
-    height = max(height, BLOCK_ROW_MULTIPLE)
+    height = block_height(weight.shape[1])
     # Every block is widened into the same memory.
     buffer = torch.empty_like(weight[:height], dtype=torch.float32)
     for start in range(0, len(weight), height):
@@ -114,7 +148,7 @@ def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In float32. With the weights on the left, in a batch of blocks, two rows cost little more than one."""
-    if _has_rows(x, 3):
+    if has_rows(x, 3):
         return float32_linear(x, weight, bias)
     block_count = math.gcd(len(weight), BLOCKS_FOR_THREADS)
     blocks = weight.unflatten(0, (block_count, -1))

@@ -15,7 +15,13 @@ from nemotron_h_vl.ops.mamba_cuda import describe_missing, missing_packages, tri
 from nemotron_h_vl.ops.mamba_cuda import gated_norm as gated_norm_on_cuda
 from nemotron_h_vl.ops.mamba_cuda import scan as scan_on_cuda
 from nemotron_h_vl.ops.mamba_cuda import step as step_on_cuda
+from nemotron_h_vl.ops.mamba_native import convolve as convolve_on_cpu
+from nemotron_h_vl.ops.mamba_native import convolve_step as convolve_step_on_cpu
+from nemotron_h_vl.ops.mamba_native import gated_norm as gated_norm_on_cpu
+from nemotron_h_vl.ops.mamba_native import scan as scan_on_cpu
+from nemotron_h_vl.ops.mamba_native import step as step_on_cpu
 from nemotron_h_vl.ops.mamba_torch import convolve, convolve_step, gated_norm, scan, step
+from nemotron_h_vl.ops.native_library import has_kernels
 
 
 # `mamba_torch` defines each operation, and gives the shapes.
@@ -64,6 +70,8 @@ def select_ops(backend: str, device_type: str) -> MambaOps:
     if backend == "cuda":
         _require_kernels(device_type)
         return _installed_kernels()
+    if device_type == "cpu" and has_kernels():
+        return MambaOps(convolve_on_cpu, convolve_step_on_cpu, scan_on_cpu, step_on_cpu, gated_norm_on_cpu)
     if device_type != "cuda":
         return MambaOps()
     if "mamba-ssm" in missing_packages():

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from nemotron_h_vl.ops.packed_cuda import input_gradient as input_gradient_on_cuda
 from nemotron_h_vl.ops.packed_cuda import product as product_on_cuda
+from nemotron_h_vl.ops.packed_native import exact_product, inference_product
 from nemotron_h_vl.ops.packed_torch import input_gradient, product
 
 # `packed_torch` defines each operation, and gives the shapes.
@@ -23,6 +25,8 @@ class PackedOps:
 
 def select_packed_ops(x: Tensor) -> PackedOps:
     """The operations for this input."""
+    if x.is_cpu:
+        return PackedOps(exact_product if torch.is_grad_enabled() else inference_product)
     if x.is_cuda:
         return PackedOps(product_on_cuda, input_gradient_on_cuda)
     return PackedOps()

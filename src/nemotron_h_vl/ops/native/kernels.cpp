@@ -1,0 +1,100 @@
+// The functions that ops/native_library.py calls. setup.py compiles this file once for each instruction set.
+//
+// Every argument is a pointer, a 64-bit integer or a double, and every tensor is contiguous.
+// The result is 0, or else an errno.
+
+#include <errno.h>
+
+#include "mamba.h"
+#include "product.h"
+
+#define EXPORTED extern "C" __attribute__((visibility("default"))) int
+
+// Changes with the functions' arguments, so that a library which was built from older sources is not used.
+EXPORTED interface_version() { return 1; }
+
+EXPORTED check_cpu() { return has_extensions() ? 0 : ENOTSUP; }
+
+EXPORTED product(
+    ParallelFor parallel_for, Type format, const uint8_t *codes, const uint8_t *scales, int64_t rows, int64_t columns,
+    double factor, Type type, const uint8_t *x, const uint8_t *bias, uint8_t *y, int64_t tokens
+) {
+    const Matrix matrix = {codes, scales, rows, columns, (float)factor};
+    const Operands operands = {type, x, bias, y, tokens};
+    constexpr decltype(&multiply<Float32>) BY_FORMAT[] = {
+        multiply<Float32>, multiply<BFloat16>, multiply<Float16>, multiply<Fp8>, multiply<Nvfp4>, multiply<Nvfp4ByInt8>,
+    };
+    return BY_FORMAT[format](matrix, operands, parallel_for) ? 0 : ENOMEM;
+}
+
+EXPORTED unpack_matrix(
+    ParallelFor parallel_for, Type format, const uint8_t *codes, const uint8_t *scales, int64_t rows, int64_t columns,
+    double factor, Type type, uint8_t *to
+) {
+    const Matrix matrix = {codes, scales, rows, columns, (float)factor};
+    if (format == FP8) {
+        unpack<Fp8>(matrix, type, to, parallel_for);
+    } else {
+        unpack<Nvfp4>(matrix, type, to, parallel_for);
+    }
+    return 0;
+}
+
+EXPORTED mamba_convolve(
+    ParallelFor parallel_for, Type type, const uint8_t *x, const uint8_t *weight, const uint8_t *bias, uint8_t *history,
+    uint8_t *y, int64_t batch, int64_t length, int64_t channels, int64_t is_step
+) {
+    const Convolution job = {type, x, weight, bias, history, y, length, channels, is_step != 0};
+    const int64_t parts = divide_up(channels, CHANNELS_A_TASK);
+    for_each_task(parallel_for, batch * parts, [&](int64_t index) {
+        convolve_channels(job, index / parts, index % parts * CHANNELS_A_TASK);
+    });
+    return 0;
+}
+
+EXPORTED mamba_scan(
+    ParallelFor parallel_for, Type type, const uint8_t *x, const float *dt, const float *A, const uint8_t *B,
+    const uint8_t *C, const float *D, float *state, uint8_t *y, int64_t batch, int64_t length, int64_t heads,
+    int64_t head_size, int64_t groups, int64_t state_size, const float *dt_bias, double min_dt, double max_dt
+) {
+    if (state_size > MAX_STATE_SIZE) return EINVAL;
+    const Scan scan = {
+        type, x, dt, A, B, C, D, state, y, length, heads, head_size, groups, state_size,
+        dt_bias, (float)min_dt, (float)max_dt,
+    };
+    for_each_task(parallel_for, batch * heads, [&](int64_t index) { scan_head(scan, index / heads, index % heads); });
+    return 0;
+}
+
+EXPORTED rms_norm(
+    ParallelFor parallel_for, Type type, const uint8_t *x, const uint8_t *gate, const uint8_t *weight, uint8_t *y,
+    int64_t size, int64_t channels, int64_t group_size, double eps
+) {
+    if (group_size > MAX_NORM_GROUP) return EINVAL;
+    const Norm norm = {type, x, gate, weight, y, channels, group_size, (float)eps};
+    for_each_task(parallel_for, size / group_size, [&](int64_t group) { normalise_group(norm, group); });
+    return 0;
+}
+
+// The limit of decoding, for the benchmarks: reads `words` (rows, columns) and does next to nothing with them. Each
+// row is read as `streams` parts side by side, and gives the exclusive or of its words.
+EXPORTED read_memory(
+    ParallelFor parallel_for, const int32_t *words, int64_t rows, int64_t columns, int64_t streams, int32_t *results
+) {
+    constexpr int LINE = CACHE_LINE / sizeof *words;
+    if (columns % (streams * LINE)) return EINVAL;
+    for_each_task(parallel_for, rows, [=](int64_t row) {
+        const int64_t length = columns / streams;
+        Ints bits = {};
+        for (int64_t column = 0; column < length; column += LINE) {
+            for (int64_t stream = 0; stream < streams; stream++) {
+                const int32_t *line = words + row * columns + stream * length + column;
+                __builtin_prefetch(line + PREFETCH_BYTES / sizeof *words);
+                UNROLLED for (int first = 0; first < LINE; first += LANES) bits ^= load<Ints>(line + first);
+            }
+        }
+        results[row] = 0;
+        for (int lane = 0; lane < LANES; lane++) results[row] ^= bits[lane];
+    });
+    return 0;
+}
