@@ -56,7 +56,8 @@ lint: .venv/.test-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src checkout.py video_io.py scripts/write_repo_files.py scripts/draw_readme_picture.py
 
-bench: .venv/.test-tools
+bench: .venv/.test-tools .venv/.bench-tools
+	$(BIN)/python -m benchmarks cpu-formats --write
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
 	then $(BIN)/python -m benchmarks gpu-check --out "$$(mktemp -d)" --write; \
 	else $(BIN)/python -m benchmarks cpu --write; fi
@@ -73,7 +74,7 @@ bench-parts: .venv/.test-tools
 	$(BIN)/python -m benchmarks parse speculative
 	$(BIN)/python -m benchmarks parse pages
 
-.venv/.package: pyproject.toml
+.venv/.package: pyproject.toml setup.py $(wildcard src/nemotron_h_vl/ops/native/*.cpp src/nemotron_h_vl/ops/native/*.h)
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time, this downloads torch and takes a few minutes."
 	$(PIP) -e '.[video,heic]'
@@ -81,6 +82,12 @@ bench-parts: .venv/.test-tools
 
 .venv/.test-tools: .venv/.package
 	$(PIP) -e '.[test]'
+	touch $@
+
+# llama.cpp is compiled here, for this CPU, which takes minutes.
+.venv/.bench-tools: | .venv/.test-tools
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_METAL=OFF -DLLAVA_BUILD=OFF" \
+		$(PIP) --no-cache-dir --no-binary llama-cpp-python 'llama-cpp-python==0.3.38' 'gguf>=0.19'
 	touch $@
 
 # For the tests that run mamba-ssm's kernels in Triton's interpreter. Triton exists for Linux only.

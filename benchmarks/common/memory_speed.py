@@ -1,0 +1,37 @@
+"""How fast torch's threads can read memory. Decoding reads every weight for every token, so this is its limit."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks.common.measure import CPU, seconds_of
+from nemotron_h_vl.ops.native_library import call_kernel
+
+STREAMS = (1, 2, 4, 8)  # that each thread reads side by side; CPUs differ in how many suit them
+ROW_WORDS = 2**18
+
+
+class MemoryReader:
+    def __init__(self, size: int = 2**30) -> None:
+        """`size` is in bytes, and far more than a cache holds."""
+        self.words = torch.ones(size // 4 // ROW_WORDS, ROW_WORDS, dtype=torch.int32)
+
+    def bytes_a_second(self) -> float:
+        """By the fastest of several ways to read."""
+        results = self.words.new_empty(len(self.words))
+        times = []
+        for streams in STREAMS:
+            read = partial(call_kernel, "read_memory", self.words, *self.words.shape, streams, results)
+            times.append(seconds_of(read, CPU))
+        return self.words.nbytes / min(times)
+
+
+def bytes_of_a_step(*parts: nn.Module) -> int:
+    """The weights that these parts of a model read for one token: all but the embeddings."""
+    total = 0
+    for part in parts:
+        for module in part.modules():
+            if not isinstance(module, nn.Embedding):
+                total += sum(tensor.nbytes for tensor in module.parameters(recurse=False))
+    return total
