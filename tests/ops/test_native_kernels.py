@@ -79,8 +79,10 @@ def test_a_plain_product_is_the_exact_one_rounded_once(kernels, dtype):
         assert_rounded_once(natively(linear_cpu.native_linear, *operands), want)
 
 
-@pytest.mark.parametrize(("algorithm", "column_multiple"), [("FP8", 1), ("NVFP4", 16)])
-def test_an_exact_packed_product_is_rounded_once(kernels, monkeypatch, algorithm, column_multiple):
+@pytest.mark.parametrize(("algorithm", "is_amd"), [("FP8", False), ("FP8", True), ("NVFP4", False)])
+def test_an_exact_packed_product_is_rounded_once(kernels, monkeypatch, algorithm, is_amd):
+    column_multiple = 16 if algorithm == "NVFP4" else 1
+    monkeypatch.setattr(packed_native, "is_amd", lambda: is_amd)
     monkeypatch.setattr(linear_cpu, "WEIGHTS_PER_BLOCK", 1)
     for tokens, rows, columns in [*sizes(column_multiple), (70, 150, 45 + -45 % column_multiple)]:
         matrix, decoded = random_matrix(algorithm, rows, columns)
@@ -88,13 +90,22 @@ def test_an_exact_packed_product_is_rounded_once(kernels, monkeypatch, algorithm
         assert_rounded_once(exact_product(x, *matrix), x.double() @ decoded.T)
 
 
-@pytest.mark.parametrize("min_rows_to_unpack", [1, 1000])
-def test_every_code_has_its_value(kernels, monkeypatch, min_rows_to_unpack):
+@pytest.fixture
+def flushing_subnormals():
+    torch.set_flush_denormal(True)
+    yield
+    torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize(("min_rows_to_unpack", "is_amd"), [(1, False), (1000, False), (1000, True)])
+def test_every_code_has_its_value(kernels, flushing_subnormals, monkeypatch, min_rows_to_unpack, is_amd):
+    monkeypatch.setattr(packed_native, "is_amd", lambda: is_amd)
     monkeypatch.setattr(packed_native, "MIN_ROWS_TO_UNPACK", min_rows_to_unpack)
     every = torch.arange(256).byte()
     finite = every[every % 128 != 127].view(FP8)[:, None]
     one = torch.tensor(1.0)
-    assert torch.equal(exact_product(torch.eye(1), finite, one, None).T, finite.float())
+    x = torch.tensor([[1], [2.0**-60], [2.0**60]])
+    assert torch.equal(exact_product(x, finite, one, None), x * finite.float().T)
 
     codes = torch.arange(32) * 7 % 16 ^ torch.arange(32) // 16  # each code, as a low and as a high nibble
     matrix = ((codes[::2] + 16 * codes[1::2]).byte().expand(254, -1), finite.expand(-1, 2), one)

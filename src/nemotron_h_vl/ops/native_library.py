@@ -24,7 +24,7 @@ INTERFACE_VERSION = 1
 
 
 class Type(enum.IntEnum):
-    """As in native/formats.h."""
+    """As in native/numbers.h."""
 
     FLOAT32 = 0
     BFLOAT16 = 1
@@ -32,6 +32,7 @@ class Type(enum.IntEnum):
     FP8 = 3
     NVFP4 = 4
     NVFP4_BY_INT8 = 5
+    FP8_ON_AMD = 6
 
 
 PLAIN_TYPES = {torch.float32: Type.FLOAT32, torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemotron_h_vl.ops.linear_cpu import MIN_WIDTH, block_height, float32_linear, has_matrix_unit, has_rows
+from nemotron_h_vl.ops.linear_cpu import MIN_WIDTH, block_height, float32_linear, has_matrix_unit, has_rows, is_amd
 from nemotron_h_vl.ops.native_library import (
     PLAIN_TYPES,
     Type,
@@ -86,7 +86,7 @@ def _multiply(x: Tensor, weight: Tensor, scale: Tensor, scale_2: Tensor | None, 
     if by_int8 and not (has_rows(x, MIN_ROWS_FOR_AMX) and _has_amx(x.dtype)):
         return matrix.multiply(x, Type.NVFP4_BY_INT8)
     if not has_rows(x, MIN_ROWS_TO_UNPACK):
-        return matrix.multiply(x, matrix.format)
+        return matrix.multiply(x, Type.FP8_ON_AMD if matrix.format == Type.FP8 and is_amd() else matrix.format)
     in_16_bits = may_round and has_matrix_unit(x.dtype)
     return _unpacked_product(x, matrix, x.dtype if in_16_bits else torch.float32)
 

@@ -11,7 +11,7 @@
 constexpr int MOST_ARGUMENTS = 20;
 constexpr int64_t PAGE = 1 << 16;
 
-int32_t run_serially(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void *), void *context) {
+int32_t run_serially(int64_t begin, int64_t end, int64_t, RangeFunction run, void *context) {
     run(begin, end, context);
     return 0;
 }

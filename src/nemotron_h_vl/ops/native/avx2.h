@@ -9,6 +9,7 @@ constexpr int FP4_OFFSET = 12;  // one side of x86's byte product is unsigned
 
 typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
+typedef int16_t Shorts __attribute__((vector_size(32)));
 
 INLINE bool has_extensions() { return true; }
 
@@ -18,10 +19,9 @@ INLINE Floats widen_bfloat16(const uint8_t *numbers) {
 
 INLINE Floats widen_float16(const uint8_t *numbers) { return _mm256_cvtph_ps(load<__m128i>(numbers)); }
 
-INLINE Floats widen_fp8_over_256(const uint8_t *codes, int half) {
-    const __m256i wide = _mm256_cvtepi8_epi16(load<__m128i>(codes));
-    const __m256i moved = _mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(~0x4000);
-    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(moved, 1) : _mm256_castsi256_si128(moved));
+INLINE Floats widen_half(Shorts numbers, int half) {
+    const __m256i whole = (__m256i)numbers;
+    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(whole, 1) : _mm256_castsi256_si128(whole));
 }
 
 INLINE Floats widen_fp4(const uint8_t *pairs) {
@@ -34,13 +34,20 @@ INLINE Floats widen_fp4(const uint8_t *pairs) {
 
 INLINE void store_float16(uint8_t *to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
-INLINE void load_split(const void *words, Ints &even, Ints &odd) {
-    // A shuffle stays within each half of a register, so the halves are loaded where it needs them.
-    const float *first = (const float *)words;
-    const __m256 a = _mm256_loadu2_m128(first + 8, first);
-    const __m256 b = _mm256_loadu2_m128(first + 12, first + 4);
+// A fast shuffle stays within each half of a register, so the shuffle order is 0 1 4 5 2 3 6 7.
+INLINE Ints reorder(Ints lanes) { return (Ints)_mm256_permute4x64_epi64((__m256i)lanes, _MM_SHUFFLE(3, 1, 2, 0)); }
+
+INLINE void load_pairs(const void *words, Ints &even, Ints &odd) {
+    const __m256 a = load<__m256>(words);
+    const __m256 b = load<__m256>((const int32_t *)words + LANES);
     even = (Ints)_mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0));
     odd = (Ints)_mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1));
+}
+
+INLINE Shorts load_bytes_times_128(const uint8_t *bytes) {
+    const Shorts order = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
+    const __m256i to_high_bytes = (__m256i)(order * 256 + 0x80);  // an index with its top bit set gives a zero
+    return (Shorts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(bytes)), to_high_bytes) >> 1;
 }
 
 INLINE Ints fp4_as_bytes(Ints codes) {

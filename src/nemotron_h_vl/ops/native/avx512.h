@@ -9,6 +9,7 @@ constexpr int FP4_OFFSET = 12;  // one side of x86's byte product is unsigned
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
+typedef int16_t Shorts __attribute__((vector_size(64)));
 
 INLINE bool has_extensions() {
 #ifdef USE_VNNI
@@ -24,10 +25,9 @@ INLINE Floats widen_bfloat16(const uint8_t *numbers) {
 
 INLINE Floats widen_float16(const uint8_t *numbers) { return _mm512_cvtph_ps(load<__m256i>(numbers)); }
 
-INLINE Floats widen_fp8_over_256(const uint8_t *codes, int half) {
-    const __m512i wide = _mm512_cvtepi8_epi16(load<__m256i>(codes));
-    const __m512i moved = _mm512_slli_epi16(wide, 7) & _mm512_set1_epi16(~0x4000);
-    return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(moved, 1) : _mm512_castsi512_si256(moved));
+INLINE Floats widen_half(Shorts numbers, int half) {
+    const __m512i whole = (__m512i)numbers;
+    return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(whole, 1) : _mm512_castsi512_si256(whole));
 }
 
 INLINE Floats widen_fp4(const uint8_t *pairs) {
@@ -40,12 +40,18 @@ INLINE Floats widen_fp4(const uint8_t *pairs) {
 
 INLINE void store_float16(uint8_t *to, Floats values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
-INLINE void load_split(const void *words, Ints &even, Ints &odd) {
+INLINE Ints reorder(Ints lanes) { return lanes; }
+
+INLINE void load_pairs(const void *words, Ints &even, Ints &odd) {
     const Ints even_places = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
     const __m512i a = load<__m512i>(words);
     const __m512i b = load<__m512i>((const int32_t *)words + LANES);
     even = (Ints)_mm512_permutex2var_epi32(a, (__m512i)even_places, b);
     odd = (Ints)_mm512_permutex2var_epi32(a, (__m512i)(even_places + 1), b);
+}
+
+INLINE Shorts load_bytes_times_128(const uint8_t *bytes) {
+    return (Shorts)_mm512_slli_epi16(_mm512_cvtepi8_epi16(load<__m256i>(bytes)), 7);
 }
 
 INLINE Ints fp4_as_bytes(Ints codes) {

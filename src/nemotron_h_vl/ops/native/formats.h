@@ -3,6 +3,7 @@
 // A format reads a row in blocks of COLUMNS, which take CODE_BYTES and SCALE_BYTES. `decode` turns one of a block's
 // PARTS into Weights, `prepare` turns a block of the input into one Input for each part, and `add_product` multiplies
 // the two. The true weights are UNIT times the decoded ones. Each lane sums some of the columns.
+// A thread holds a Scope while it multiplies. `in_order` sorts a part's weights by column, for unpacking.
 #pragma once
 
 #include "numbers.h"
@@ -25,6 +26,9 @@ struct Exact {
 
     typedef Floats Weights;
     typedef Floats Input;
+    struct Scope {};
+
+    static INLINE Floats in_order(Floats lanes) { return lanes; }
 
     static INLINE void prepare(Floats *x, Input *inputs) { memcpy(inputs, x, COLUMNS * sizeof(float)); }
 
@@ -49,11 +53,23 @@ struct Float16 : Exact<16> {
     }
 };
 
+// E4M3 is float16 with fewer bits: seeeemmm -> s0eeeemm m0000000 keeps the value, subnormals included, over 256.
+// Gives one half of 2 * LANES codes, in the shuffle order. The compiler shares the work of the two halves.
+INLINE Floats fp8_over_256(const uint8_t *codes, int half) {
+    return widen_half(load_bytes_times_128(codes) & ~0x4000, half);  // the sign has filled the two top bits
+}
+
 struct Fp8 : Exact<8> {
     static constexpr float UNIT = 256;
 
     static INLINE Weights decode(const uint8_t *codes, const uint8_t *, int part) {
-        return widen_fp8_over_256(codes + part / 2 * 2 * PART_BYTES, part % 2);
+        return fp8_over_256(codes + part / 2 * 2 * PART_BYTES, part % 2);
+    }
+
+    static INLINE Floats in_order(Floats lanes) { return (Floats)reorder((Ints)lanes); }
+
+    static INLINE void prepare(Floats *x, Input *inputs) {
+        for (int part = 0; part < PARTS; part++) inputs[part] = in_order(x[part]);
     }
 };
 
@@ -91,6 +107,8 @@ struct Nvfp4ByInt8 {
     static constexpr int TILE_TOKENS = 8;
     static constexpr int tile_rows(int tokens) { return tokens == 1 || REGISTERS > 16 ? 2 : 1; }
 
+    struct Scope {};
+
     struct Weights {
         Ints bytes[4];
         Floats scales;
@@ -104,10 +122,10 @@ struct Nvfp4ByInt8 {
 
     static INLINE Weights decode(const uint8_t *codes, const uint8_t *scales, int part) {
         Ints first, second;
-        load_split(codes + part * CODE_BYTES / PARTS, first, second);
+        load_pairs(codes + part * CODE_BYTES / PARTS, first, second);
         return {
             {fp4_as_bytes(first), fp4_as_bytes(first >> 4), fp4_as_bytes(second), fp4_as_bytes(second >> 4)},
-            widen_fp8_over_256(scales, part),
+            fp8_over_256(scales, part),
         };
     }
 
@@ -124,6 +142,7 @@ struct Nvfp4ByInt8 {
     // Overwrites x (LANES, GROUP).
     static void round_groups(Floats *x, Input &input) {
         transpose<GROUP>(x);
+        for (int column = 0; column < GROUP; column++) x[column] = (Floats)reorder((Ints)x[column]);
 
         // As integers, magnitudes keep their order, and a NaN is the largest. It makes the step NaN.
         Floats largest = Floats{} + 1e-30f;  // the step's inverse must stay finite

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 
+#include "fp8_on_amd.h"
 #include "mamba.h"
 #include "product.h"
 
@@ -22,7 +23,8 @@ EXPORTED product(
     const Matrix matrix = {codes, scales, rows, columns, (float)factor};
     const Operands operands = {type, x, bias, y, tokens};
     constexpr decltype(&multiply<Float32>) BY_FORMAT[] = {
-        multiply<Float32>, multiply<BFloat16>, multiply<Float16>, multiply<Fp8>, multiply<Nvfp4>, multiply<Nvfp4ByInt8>,
+        multiply<Float32>, multiply<BFloat16>, multiply<Float16>,
+        multiply<Fp8>, multiply<Nvfp4>, multiply<Nvfp4ByInt8>, multiply<Fp8OnAmd>,
     };
     return BY_FORMAT[format](matrix, operands, parallel_for) ? 0 : ENOMEM;
 }

@@ -12,6 +12,7 @@ constexpr int FP4_OFFSET = 0;
 
 typedef float Floats __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(16)));
+typedef int16_t Shorts __attribute__((vector_size(16)));
 
 INLINE bool has_extensions() {
 #if !defined(USE_DOT) || defined(__APPLE__)
@@ -27,9 +28,9 @@ INLINE Floats widen_bfloat16(const uint8_t *numbers) { return (Floats)vshll_n_u1
 
 INLINE Floats widen_float16(const uint8_t *numbers) { return (Floats)vcvt_f32_f16(load<float16x4_t>(numbers)); }
 
-INLINE Floats widen_fp8_over_256(const uint8_t *codes, int half) {
-    const int16x8_t moved = vbicq_s16(vshll_n_s8(load<int8x8_t>(codes), 7), vdupq_n_s16(0x4000));
-    return (Floats)vcvt_f32_f16((float16x4_t)(half ? vget_high_s16(moved) : vget_low_s16(moved)));
+INLINE Floats widen_half(Shorts numbers, int half) {
+    const float16x8_t whole = (float16x8_t)numbers;
+    return (Floats)(half ? vcvt_high_f32_f16(whole) : vcvt_f32_f16(vget_low_f16(whole)));
 }
 
 INLINE Ints fp4_as_bytes(Ints codes) {
@@ -46,12 +47,16 @@ INLINE Floats widen_fp4(const uint8_t *pairs) {
 
 INLINE void store_float16(uint8_t *to, Floats values) { store(to, vcvt_f16_f32((float32x4_t)values)); }
 
-INLINE void load_split(const void *words, Ints &even, Ints &odd) {
+INLINE Ints reorder(Ints lanes) { return lanes; }
+
+INLINE void load_pairs(const void *words, Ints &even, Ints &odd) {
     const int32x4_t a = load<int32x4_t>(words);
     const int32x4_t b = load<int32x4_t>((const int32_t *)words + LANES);
     even = (Ints)vuzp1q_s32(a, b);
     odd = (Ints)vuzp2q_s32(a, b);
 }
+
+INLINE Shorts load_bytes_times_128(const uint8_t *bytes) { return (Shorts)vshll_n_s8(load<int8x8_t>(bytes), 7); }
 
 INLINE Ints sum_byte_products(const Ints (&weights)[4], const Ints (&inputs)[4]) {
 #ifdef USE_DOT

@@ -4,7 +4,7 @@
 #include "vectors.h"
 
 // As in ops/native_library.py. The first three are the plain types.
-enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, FP8, NVFP4, NVFP4_BY_INT8 };
+enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, FP8, NVFP4, NVFP4_BY_INT8, FP8_ON_AMD };
 
 INLINE int64_t size_of(Type type) { return type == FLOAT32 ? 4 : 2; }
 

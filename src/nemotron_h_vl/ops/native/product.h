@@ -60,6 +60,24 @@ struct PaddedBlock {
     }
 };
 
+template <class Format, int ROWS, int TOKENS>
+INLINE void add_block(const Cursor *rows, int64_t block, const typename Format::Input *inputs, Floats (*tile)[TOKENS]) {
+    UNROLLED for (int part = 0; part < Format::PARTS; part++) {
+        typename Format::Weights weights[ROWS];
+        UNROLLED for (int row = 0; row < ROWS; row++) {
+            const uint8_t *codes = rows[row].codes + block * Format::CODE_BYTES;
+            const uint8_t *scales = rows[row].scales + block * Format::SCALE_BYTES;
+            weights[row] = Format::decode(codes, scales, part);
+        }
+        UNROLLED for (int token = 0; token < TOKENS; token++) {
+            const auto &input = inputs[token * Format::PARTS + part];
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                tile[row][token] = Format::add_product(weights[row], input, tile[row][token]);
+            }
+        }
+    }
+}
+
 // Adds the products of so many blocks to sums (TOKENS, CHUNK_ROWS), where the tile's rows are CHUNK_ROWS / ROWS apart.
 // `inputs` is (blocks, TOKENS, PARTS). The cache is asked for the weights that lie `ahead` blocks further on.
 template <class Format, int ROWS, int TOKENS>
@@ -79,19 +97,10 @@ void multiply_tile(
             }
             if (Format::SCALE_BYTES) __builtin_prefetch(rows[row].scales + (block + ahead) * Format::SCALE_BYTES);
         }
-        UNROLLED for (int part = 0; part < Format::PARTS; part++) {
-            typename Format::Weights weights[ROWS];
-            UNROLLED for (int row = 0; row < ROWS; row++) {
-                const uint8_t *codes = rows[row].codes + block * Format::CODE_BYTES;
-                const uint8_t *scales = rows[row].scales + block * Format::SCALE_BYTES;
-                weights[row] = Format::decode(codes, scales, part);
-            }
-            UNROLLED for (int token = 0; token < TOKENS; token++) {
-                const auto &input = inputs[token * Format::PARTS + part];
-                UNROLLED for (int row = 0; row < ROWS; row++) {
-                    tile[row][token] = Format::add_product(weights[row], input, tile[row][token]);
-                }
-            }
+        // Rows share the loads of several tokens' inputs. With one token, that would only cost registers.
+        constexpr int TOGETHER = TOKENS == 1 ? 1 : ROWS;
+        UNROLLED for (int first = 0; first < ROWS; first += TOGETHER) {
+            add_block<Format, TOGETHER, TOKENS>(rows + first, block, inputs, tile + first);
         }
         inputs += TOKENS * Format::PARTS;
     }
@@ -198,6 +207,7 @@ bool multiply(const Matrix &matrix, const Operands &operands, ParallelFor parall
             prepare_tile<Format>(operands.type, x, count, matrix.columns, inputs + first * inputs_a_token);
         });
         for_each_task(parallel_for, divide_up(matrix.rows, CHUNK_ROWS), [&](int64_t chunk) {
+            [[maybe_unused]] const typename Format::Scope scope{};
             const int64_t first_row = chunk * CHUNK_ROWS;
             for (int64_t tile = 0; tile < tiles; tile++) {
                 const int64_t first = first_of(tile);
@@ -228,7 +238,7 @@ void unpack(const Matrix &matrix, Type type, uint8_t *to, ParallelFor parallel_f
             Cursor cursor = cursor_at<Format>(source, row, block);
             if (columns < Format::COLUMNS) cursor = padded.fill(cursor, columns);
             for (int part = 0; part * LANES < columns; part++) {
-                const Floats weights = Format::decode(cursor.codes, cursor.scales, part);
+                const Floats weights = Format::in_order(Format::decode(cursor.codes, cursor.scales, part));
                 const int64_t column = block * Format::COLUMNS + part * LANES;
                 write_before(source.columns, type, numbers, column, weights * (Format::UNIT * source.factor));
             }

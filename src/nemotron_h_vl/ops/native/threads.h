@@ -4,7 +4,8 @@
 #include <stdint.h>
 
 // `torch_parallel_for` of torch's stable C interface. It comes as an argument, so nothing here links to torch.
-typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void *), void *);
+typedef void (*RangeFunction)(int64_t begin, int64_t end, void *context);
+typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, RangeFunction run, void *context);
 
 // Calls task(0) to task(count - 1). Each thread takes the next that is left, so a slow core holds nobody up.
 template <class Task>

@@ -1,5 +1,5 @@
 // Vectors of 32-bit lanes. Arithmetic uses the vector extensions of GCC and Clang. What those cannot say is in one
-// header for each instruction set, which defines LANES, REGISTERS, Floats, Ints and the functions declared below.
+// header for each instruction set, which defines LANES, REGISTERS, the vector types and the functions declared below.
 #pragma once
 
 #include <stdint.h>
@@ -38,16 +38,20 @@ INLINE bool has_extensions();
 // LANES numbers from memory.
 INLINE Floats widen_bfloat16(const uint8_t *numbers);
 INLINE Floats widen_float16(const uint8_t *numbers);
-// E4M3 is float16 with fewer bits: seeeemmm -> s0eeeemm m0000000 keeps the value, subnormals included, over 256.
-// Gives one half of 2 * LANES codes. The compiler shares the work of the two.
-INLINE Floats widen_fp8_over_256(const uint8_t *codes, int half);
 // A byte's low nibble comes first.
 INLINE Floats widen_fp4(const uint8_t *pairs);
 
+// The first or the second LANES of these float16 numbers.
+INLINE Floats widen_half(Shorts numbers, int half);
+
 INLINE void store_float16(uint8_t *to, Floats values);
 
-// 2 * LANES words of 32 bits: those at even places, and those at odd ones.
-INLINE void load_split(const void *words, Ints &even, Ints &odd);
+// Each instruction set has an order of lanes in which shuffling is fastest. This goes to that order, and back again.
+INLINE Ints reorder(Ints lanes);
+// 2 * LANES words of 32 bits: those at even places, and those at odd ones. Both are in the shuffle order.
+INLINE void load_pairs(const void *words, Ints &even, Ints &odd);
+// 2 * LANES signed bytes. Each half is in the shuffle order.
+INLINE Shorts load_bytes_times_128(const uint8_t *bytes);
 
 // The low nibble of each byte is an FP4 code. Gives twice its value, which is a whole number, plus FP4_OFFSET.
 INLINE Ints fp4_as_bytes(Ints codes);
@@ -60,6 +64,14 @@ constexpr float ROUNDER = 3 << 22;
 
 INLINE Floats select(Ints condition, Floats if_true, Floats if_false) {
     return (Floats)(((Ints)if_true & condition) | ((Ints)if_false & ~condition));
+}
+
+// `load_pairs` in the natural order.
+INLINE void load_split(const Floats *two_vectors, Floats &even, Floats &odd) {
+    Ints first, second;
+    load_pairs(two_vectors, first, second);
+    even = (Floats)reorder(first);
+    odd = (Floats)reorder(second);
 }
 
 INLINE void store_bfloat16(uint8_t *to, Floats values) {
@@ -75,7 +87,7 @@ INLINE void store_bfloat16(uint8_t *to, Floats values) {
 template <int COUNT>
 INLINE void transpose(Floats *vectors) {
     for (int round = 1; round < COUNT; round *= 2) {
-        Ints split[COUNT];
+        Floats split[COUNT];
         UNROLLED for (int i = 0; i < COUNT / 2; i++) load_split(vectors + 2 * i, split[i], split[COUNT / 2 + i]);
         memcpy(vectors, split, sizeof split);
     }
@@ -86,8 +98,8 @@ INLINE Floats sum_each(Floats *vectors) {
     UNROLLED for (int count = LANES / 2; count > 0; count /= 2) {
         UNROLLED for (int i = 0; i < count; i++) {
             Ints even, odd;
-            load_split(vectors + 2 * i, even, odd);
-            vectors[i] = (Floats)even + (Floats)odd;
+            load_pairs(vectors + 2 * i, even, odd);
+            vectors[i] = (Floats)reorder((Ints)((Floats)even + (Floats)odd));
         }
     }
     return vectors[0];
