@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
+from nemotron_h_vl.chat.constraints import Constraints
 from nemotron_h_vl.chat.kept_media import keep_media
 from nemotron_h_vl.chat.media_decoder import MediaDecoder
 from nemotron_h_vl.chat.prefix_cache import History, PrefixCache
 from nemotron_h_vl.chat.reasoning import with_flag
-from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply, split_reasoning, split_tool_calls
+from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply
 from nemotron_h_vl.chat.saved_code import giving_cache_away, up_to_date
+from nemotron_h_vl.chat.streaming import Delta, ReplyStreamer
 from nemotron_h_vl.hf.generation import choose_option
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.layers.pruning import check_pruning_rate
@@ -29,6 +31,7 @@ TURN_TOKEN = "<SPECIAL_11>"
 MAX_ANSWER_TOKENS = 1024
 MAX_THINKING_TOKENS = 16384
 PROCESSOR_OPTIONS = {*MEDIA_OPTIONS, "chat_template", "sanitize_control_tokens"}
+CONSTRAINT_OPTIONS = ("response_format", "thinking_budget", "tool_choice", "parallel_tool_calls")
 
 
 class Conversation:
@@ -74,12 +77,23 @@ class Conversation:
         return self._continue([{"role": "user", "content": parts}], **options)
 
     def reply(self, **options: Any) -> Reply:
-        """Add the model's reply to `messages`. The options are `think` and those of `generate`."""
+        """Add the model's reply to `messages`.
+
+        The options are `think`, `on_delta`, which is called with each piece of text as it is written, those of
+        `Constraints`, and those of `generate`.
+        """
         return self._continue([], **options)
 
     @torch.no_grad()
-    def _continue(self, added: list[GivenMessage], think: bool | None = None, **options: Any) -> Reply:
-        self._check_options(options)
+    def _continue(
+        self,
+        added: list[GivenMessage],
+        think: bool | None = None,
+        on_delta: Callable[[Delta], object] | None = None,
+        **options: Any,
+    ) -> Reply:
+        self._check_options(options, is_streamed=on_delta is not None)
+        constraints = self._take_constraints(options)
         if think is None:
             think = self.think
         forward_options = self._forward_options(options)
@@ -87,7 +101,7 @@ class Conversation:
         processor = up_to_date(self.processor)
         decoder = MediaDecoder(processor, self.options)
         kept = keep_media([*self.messages, *added], decoder, self.options.get("video_metadata"))
-        ids = self._encode(processor, with_flag(kept.for_processor, think))
+        ids = self._encode(processor, with_flag(kept.for_processor, think), constraints.tools)
         history = History(ids[: self._start_of_generation_prompt(ids)], kept.images, kept.videos, forward_options)
         cache, reused = self._prefix_cache.advance(self.model, history)
 
@@ -95,12 +109,12 @@ class Conversation:
         if options.get("assistant_model") is not None:  # which has no cache of the history
             options |= history.media()
         thinking = self._opens_reasoning(ids)
-        tokens = self._generate(ids, copy.deepcopy(cache), thinking, options)
-        finished = tokens[-1] in self._stop_ids(options)
-        text = self.processor.tokenizer.decode(tokens[:-1] if finished else tokens)
-        reasoning, rest = split_reasoning(text, thinking)
-        answer, tool_calls = split_tool_calls(rest)
-        reply = Reply(answer, reasoning, tool_calls, finished, prompt_tokens=len(ids), reused_tokens=reused)
+        if on_delta is not None:
+            options["streamer"] = ReplyStreamer(constraints, thinking, on_delta)
+        tokens = self._generate(ids, copy.deepcopy(cache), thinking, constraints, options)
+        reply = constraints.read_reply(tokens, thinking, prompt_tokens=len(ids), reused_tokens=reused)
+        if on_delta is not None:
+            options["streamer"].finish(reply)
         self.messages[:] = [*kept.messages, reply.as_message()]
         return reply
 
@@ -108,7 +122,14 @@ class Conversation:
         config: GenerationConfig = options.get("generation_config") or self.model.generation_config
         return config
 
-    def _check_options(self, options: dict[str, Any]) -> None:
+    def _take_constraints(self, options: dict[str, Any]) -> Constraints:
+        taken = {name: options.pop(name) for name in CONSTRAINT_OPTIONS if name in options}
+        given = {name: value for name, value in taken.items() if value is not None}
+        return Constraints(self.processor.tokenizer, self._stop_ids(options), tools=self.tools, **given)
+
+    def _check_options(self, options: dict[str, Any], is_streamed: bool) -> None:
+        if is_streamed and options.get("streamer") is not None:
+            raise ValueError("on_delta takes the place of a streamer. Pass only one of them.")
         misplaced = ", ".join(sorted(options.keys() & MEDIA_OPTIONS))
         if misplaced:
             raise TypeError(f"{misplaced} holds for the whole conversation. Pass it to Conversation().")
@@ -127,13 +148,15 @@ class Conversation:
             forward_options["adapter_names"] = copy.copy(options["adapter_names"])
         return forward_options
 
-    def _encode(self, processor: NemotronNanoVLV2Processor, messages: Sequence[GivenMessage]) -> Tensor:
+    def _encode(
+        self, processor: NemotronNanoVLV2Processor, messages: Sequence[GivenMessage], tools: Sequence[Tool] | None
+    ) -> Tensor:
         options = {name: value for name, value in self.options.items() if name != "video_metadata"}  # already applied
         if options.get("sanitize_control_tokens") is False:
             messages = [_without_written_placeholders(processor, message) for message in messages]
         ids: Tensor = processor.apply_chat_template(
             messages,
-            tools=self.tools,
+            tools=tools,
             add_generation_prompt=True,
             tokenize=True,
             return_tensors="pt",
@@ -154,7 +177,12 @@ class Conversation:
         return ending.endswith(THINKING_PROMPT_END)
 
     def _generate(
-        self, ids: Tensor, cache: NemotronHCache | None, thinking: bool, options: dict[str, Any]
+        self,
+        ids: Tensor,
+        cache: NemotronHCache | None,
+        thinking: bool,
+        constraints: Constraints,
+        options: dict[str, Any],
     ) -> list[int]:
         """The new tokens. The cache is given away: a GPU may then start a step before the last one's token is read."""
         config = self._generation_config(options)
@@ -162,7 +190,9 @@ class Conversation:
         if options.get("stop_strings") or config.stop_strings:
             defaults["tokenizer"] = self.processor.tokenizer
         if not (options.get("max_length") or config.max_length or config.max_new_tokens):
-            defaults["max_new_tokens"] = MAX_THINKING_TOKENS if thinking else MAX_ANSWER_TOKENS
+            defaults["max_new_tokens"] = default_length(thinking, constraints.thinking_budget)
+        processors = [*(options.get("logits_processor") or ()), *constraints.logits_processors(len(ids), [thinking])]
+        options = options | {"logits_processor": LogitsProcessorList(processors)}
         prompt = ids[None].to(self.model.device)
         fixed = {"attention_mask": torch.ones_like(prompt), "return_dict_in_generate": False}
         options = defaults | options | fixed | giving_cache_away(self.model)
@@ -177,6 +207,13 @@ class Conversation:
             or self.model.generation_config.eos_token_id
         )
         return torch.as_tensor(one_or_several or []).flatten().tolist()
+
+
+def default_length(thinking: bool, thinking_budget: int | None = None) -> int:
+    """The `max_new_tokens` of a reply for which none is set. It leaves room for an answer after the budget."""
+    if not thinking:
+        return MAX_ANSWER_TOKENS
+    return max(MAX_THINKING_TOKENS, (thinking_budget or 0) + MAX_ANSWER_TOKENS)
 
 
 def _without_written_placeholders(processor: NemotronNanoVLV2Processor, message: GivenMessage) -> GivenMessage:

@@ -24,6 +24,8 @@ class Reply:
     finished: bool  # whether the model ended its turn; if not, a limit or a stop string did
     prompt_tokens: int
     reused_tokens: int  # those of the prompt that the last turn's cache covered
+    completion_tokens: int = 0  # with the reasoning, and the token that ended the turn
+    parsed: Any = None  # with a `response_format`, the value of an answer that was finished
 
     def as_message(self) -> Message:
         message: Message = {"role": "assistant", "content": self.answer}
@@ -32,6 +34,12 @@ class Reply:
         if self.tool_calls:
             message["tool_calls"] = self.tool_calls
         return message
+
+
+def begun_tag(text: str, tag: str) -> str:
+    """The longest start of `tag`, short of the whole, that `text` ends with."""
+    starts = (tag[:length] for length in range(min(len(tag) - 1, len(text)), 0, -1))
+    return next((start for start in starts if text.endswith(start)), "")
 
 
 def split_reasoning(text: str, thinking: bool) -> tuple[str | None, str]:
