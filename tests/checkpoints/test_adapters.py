@@ -66,13 +66,16 @@ def test_added_tokens_give_the_trained_logits(published, processor, tmp_path, ki
     assert_close(AutoModel.from_pretrained(tmp_path / "out")(**inputs).logits, wanted)
 
 
-def test_spare_rows_may_be_cut_off(tmp_path, processor, model):
+@pytest.mark.parametrize("rows", [268, 300])
+def test_spare_rows_may_be_used_or_cut_off(tmp_path, processor, model, capsys, rows):
     """The published model has more embeddings than tokens, so the usual resize shrinks it."""
     model.resize_token_embeddings(300, mean_resizing=False)
     model.save_pretrained(tmp_path / "roomy")
     processor.save_pretrained(tmp_path / "roomy")
-    trained, inputs = with_new_tokens(tmp_path / "roomy", processor, trainable_token_indices=NEW)
+    trained, inputs = with_new_tokens(tmp_path / "roomy", processor, rows, trainable_token_indices=NEW)
     trained.save_pretrained(tmp_path / "adapter")
+    assert export(tmp_path / "roomy", tmp_path) == 1
+    assert "Save the processor beside the adapter" in capsys.readouterr().err
     processor.save_pretrained(tmp_path / "adapter")
     assert export(tmp_path / "roomy", tmp_path) == 0
     assert_close(AutoModel.from_pretrained(tmp_path / "out")(**inputs).logits, trained(**inputs).logits)

@@ -62,8 +62,8 @@ def test_a_command_says_which_why_and_how_large_before_it_downloads(machine, mon
     said, *failure = capsys.readouterr().err.splitlines()
     assert download.call_args.args == (f"{REPO}NVFP4-QAD",)
     assert said == (
-        f"Using {REPO}NVFP4-QAD (10.6 GB to download once) on cpu: 20.0 GB of RAM is free, and BF16 needs 28.5 GB, "
-        "NVFP4 needs 12.7 GB."
+        f"Using {REPO}NVFP4-QAD (10.6 GB to download once) on cpu: 20.0 GB of RAM is free (BF16 needs 28.5 GB, "
+        "NVFP4 needs 12.7 GB)."
     )
     assert "cannot be downloaded" in failure[0]
     assert "--model demo" in failure[-1]
@@ -72,7 +72,7 @@ def test_a_command_says_which_why_and_how_large_before_it_downloads(machine, mon
 @pytest.mark.parametrize(
     ("hardware", "flags", "message"),
     [
-        ({"ram": 8, "gpus": [6]}, [], "6.0 GB of GPU memory is free, and BF16 needs 28.5 GB, FP8 needs 17.5 GB"),
+        ({"ram": 8, "gpus": [6]}, [], "6.0 GB of GPU memory is free (BF16 needs 28.5 GB, FP8 needs 17.5 GB"),
         ({"ram": 64, "gpus": [6]}, ["--device=cuda"], "pass --device cpu,"),
         (
             {"ram": 64, "gpus": [80]},
@@ -132,6 +132,13 @@ def test_running_out_of_ram_is_explained_wherever_it_happens(monkeypatch, capsys
     monkeypatch.setattr(stage, lambda *_, **__: allocate(2**60))
     assert main(["ask", "What?", "--model=demo", "--device=cpu"]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_page_that_runs_out_of_ram_says_so(tmp_path, monkeypatch, capsys):
+    folder = parse_checkpoints.write_published(tmp_path, parse_checkpoints.make_config())
+    monkeypatch.setattr("nemotron_h_vl.RadioMBartPrefixForCausalLM.generate", lambda *_, **__: bytearray(2**60))
+    assert main(["parse", str(demo.SCENE), f"--model={folder}", f"--output={tmp_path}"]) == 1
+    assert "page 1: The memory ran out." in capsys.readouterr().err
 
 
 def test_apples_gpu_is_used_only_for_what_can_run_there(machine, published, tmp_path, monkeypatch):

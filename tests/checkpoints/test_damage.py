@@ -13,7 +13,7 @@ from support.modelopt_exports import make_export, settings, write
 from transformers import AutoModel
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2_Config, NemotronParseConfig, demo
-from nemotron_h_vl.checkpoints.checks import check_values
+from nemotron_h_vl.checkpoints.checks import check_config
 from nemotron_h_vl.cli.main import main
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 4999999999\n"
@@ -87,7 +87,7 @@ def test_a_damaged_file_of_nano(nano, tmp_path, complaint, name):
         assert advice in line
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "preprocessor_config.json"])
 def test_a_damaged_or_missing_file_of_parse(parse, tmp_path, complaint, name):
     path = shutil.copytree(parse, tmp_path / "model") / name
     path.write_bytes(POINTER)
@@ -125,15 +125,15 @@ def test_a_damaged_adapter(published, model, tmp_path, complaint):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("llm_config.hidden_size", "64", "llm_config.hidden_size is '64', and must be an integer."),
+        ("llm_config.hidden_size", "64", "'llm_config.hidden_size' is '64', and must be an integer."),
         ("llm_config.hidden_size", 32, "config.json makes it [32, 128]"),
-        ("llm_config.n_groups", 0, "llm_config.n_groups is 0, and must be 1 or more."),
-        ("llm_config.chunk_size", None, "llm_config.chunk_size is None"),
+        ("llm_config.n_groups", 0, "'llm_config.n_groups' is 0, and must be 1 or more."),
+        ("llm_config.chunk_size", None, "'llm_config.chunk_size' is None"),
         ("llm_config.layer_norm_epsilon", "1e-5", "must be a number"),
         ("llm_config.mlp_bias", "false", "must be true or false"),
         ("llm_config.mlp_hidden_act", "rellu", "config.json cannot be used: KeyError: 'rellu'"),
-        ("llm_config", [], "llm_config is [], and must be an object."),
-        ("vision_config.patch_size", -16, "vision_config.patch_size is -16"),
+        ("llm_config", [], "'llm_config' is [], and must be an object."),
+        ("vision_config.patch_size", -16, "'vision_config.patch_size' is -16"),
         ("eos_token_id", "5", "must be an integer or a list"),
         ("torch_dtype", "float17", "config.json cannot be used"),
     ],
@@ -148,10 +148,24 @@ def test_a_config_of_wrong_types_or_sizes(published, tmp_path, complaint, key, v
 
 
 @pytest.mark.parametrize(
+    ("name", "key", "value", "message"),
+    [
+        ("generation_config.json", "eos_token_id", [5, "6"], "'eos_token_id[1]' is '6', and must be an integer."),
+        ("preprocessor_config.json", "norm_mean", "imagenet", "'norm_mean' is 'imagenet', and must be a list."),
+        ("preprocessor_config.json", "max_num_tiles", 0, "'max_num_tiles' is 0, and must be 1 or more."),
+    ],
+)
+def test_other_settings_of_wrong_types(nano, tmp_path, complaint, name, key, value, message):
+    path = shutil.copytree(nano, tmp_path / "model") / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    assert f"{path} cannot be used: {message} Correct it" in complaint("ask", path.parent)
+
+
+@pytest.mark.parametrize(
     ("name", "config_class"), [("nano-vl", NemotronH_Nano_VL_V2_Config), ("parse-3.5", NemotronParseConfig)]
 )
 def test_the_published_configs_pass_until_a_value_is_wrong(name, config_class):
     saved = json.loads(published_file("config.json", name).read_text())
-    check_values(config_class, saved)
-    with pytest.raises(ValueError, match=r"eos_token_id is 1\.5"):
-        check_values(config_class, saved | {"eos_token_id": 1.5})
+    check_config(config_class, saved)
+    with pytest.raises(ValueError, match=r"'eos_token_id' is 1\.5"):
+        check_config(config_class, saved | {"eos_token_id": 1.5})

@@ -84,11 +84,11 @@ def test_a_processor_saved_with_the_adapter_is_the_one_exported(published, adapt
     assert AutoConfig.from_pretrained(tmp_path / "out").vision_config.align_corners is False
 
 
-@pytest.mark.parametrize("fault", ["missing", "extra", "shape", "quantised"])
+@pytest.mark.parametrize("fault", ["missing", "extra", "shape", "nan", "quantised"])
 def test_an_adapter_that_does_not_fit_is_refused(published, adapted, tmp_path, capsys, fault):
     tensors = load_file(file := tmp_path / "adapter" / "adapter_model.safetensors")
     name = next(name for name in tensors if "layers.0.mixer.in_proj.lora_B" in name)
-    changes = {"missing": {}, "shape": {name: tensors[name][1:]}}
+    changes = {"missing": {}, "shape": {name: tensors[name][1:]}, "nan": {name: tensors[name] * torch.nan}}
     changes["extra"] = {name: tensors[name], name.replace("layers.0", "layers.90"): tensors[name].clone()}
     save_file({key: value for key, value in tensors.items() if key != name} | changes.get(fault, {}), file)
     source = write(tmp_path / "source", make_export("FP8")[0]) if fault == "quantised" else published

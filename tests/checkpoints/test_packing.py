@@ -12,7 +12,7 @@ from support.modelopt_exports import make_export, quantize, write
 from transformers import AutoModel
 
 from nemotron_h_vl import LORA_TARGETS, demo
-from nemotron_h_vl.checkpoints import shards
+from nemotron_h_vl.checkpoints import adapters, shards
 from nemotron_h_vl.checkpoints.adapters import Adapter
 from nemotron_h_vl.checkpoints.loading import open_checkpoint
 from nemotron_h_vl.cli.main import main
@@ -75,8 +75,10 @@ def test_an_adapter_is_merged_before_the_rounding(published, tuned, processor, t
     assert_close(AutoModel.from_pretrained(tmp_path / "out")(**inputs).logits, wanted)
 
 
-def test_merged_matrices_are_made_one_at_a_time_and_not_kept(published, tuned, tmp_path):
-    before = (published / "model.safetensors").read_bytes()
+def test_merged_matrices_are_made_one_at_a_time_and_not_kept(published, tuned, tmp_path, monkeypatch):
+    """A write to a mapped file's tensor would take memory for as long as any other tensor of the file is in use."""
+    mapped = load_file(published / "model.safetensors")
+    monkeypatch.setattr(adapters, "map_tensors", lambda _: dict(mapped))
     checkpoint = open_checkpoint(str(published))
     merged = []
     for name, tensor in Adapter(str(tmp_path / "adapter")).merge_into(checkpoint, checkpoint.fetch_weights()):
@@ -84,7 +86,8 @@ def test_merged_matrices_are_made_one_at_a_time_and_not_kept(published, tuned, t
         if name.endswith("_proj.weight"):
             merged.append(weakref.ref(tensor.untyped_storage()))
     assert len(merged) == 20
-    assert (published / "model.safetensors").read_bytes() == before
+    stored = load_file(published / "model.safetensors")
+    assert all(torch.equal(mapped[name], stored[name]) for name in stored if "_proj" in name)
 
 
 @pytest.mark.parametrize(

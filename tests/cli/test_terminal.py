@@ -1,9 +1,11 @@
 """What the commands show while a CPU works, and text and paths as Windows passes them."""
 
+import errno
 import io
 import re
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -58,6 +60,12 @@ def test_an_answer_survives_a_pipe_in_a_code_page(monkeypatch, chosen, written):
     monkeypatch.setattr(answering, "AnswerStreamer", lambda _, **options: streamer(arrow, **options))
     assert main(["ask", "What?", "--model=demo", "--max-new-tokens=1"]) == 0
     assert pipe.buffer.getvalue() == written
+
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("PIL.Image.Image.save", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert main(["tiles", str(demo.SCENE), f"--output={tmp_path / 'grid.png'}"]) == 1
+    assert "The disk is full" in capsys.readouterr().err
 
 
 def test_piped_lines_are_read_as_utf_8_or_else_in_the_code_page(monkeypatch):

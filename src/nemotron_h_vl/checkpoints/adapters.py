@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
@@ -26,6 +27,7 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What PEFT may put between a layer's name and ".weight", when it saves the layer's whole matrix.
 WHOLE_MATRIX = ("", ".base_layer", ".token_adapter.base_layer", ".original_module")
+OTHER_MODEL = "Name the checkpoint that it was trained on."
 PREFIX = "base_model.model."
 SAVE_EMBEDDINGS = "Save the adapter again with save_pretrained(..., save_embedding_layers=True)."
 
@@ -49,6 +51,16 @@ class Adapter:
         if self.config.is_prompt_learning:
             raise ValueError(f"The adapter {name} is a learnt prompt, which cannot be merged into weights.")
         self.tensors = self._read_tensors()
+        for tensor_name, tensor in self.tensors.items():
+            if not tensor.isfinite().all():
+                raise ValueError(f"In the adapter {name}, {tensor_name} is not finite. Use an earlier one of its run.")
+
+    @property
+    def last_trained_token(self) -> int:
+        """The highest id in `trainable_token_indices`, or -1."""
+        given = getattr(self.config, "trainable_token_indices", None) or []
+        ids: Iterable[int] = chain(*given.values()) if isinstance(given, dict) else given
+        return max(ids, default=-1)
 
     def load_processor(self, checkpoint: AnyCheckpoint) -> ProcessorMixin:
         """The checkpoint's, unless a processor or a tokenizer was saved beside the adapter."""
@@ -75,8 +87,13 @@ class Adapter:
         base = self._map_base(checkpoint, files)
         names = [name for name in base.state_dict() if name not in base.all_tied_weights_keys]
         tied = dict(base.all_tied_weights_keys)
-        _check_trainable_tokens(self.config, base, self.name)
-        with blaming(f"With {checkpoint.name}, the adapter {self.name}"):
+        embeddings = checkpoint.config.get_text_config().vocab_size
+        if self.last_trained_token >= embeddings:
+            raise ValueError(
+                f"The adapter {self.name} trains token {self.last_trained_token:,}, and the model has only "
+                f"{embeddings:,} embeddings. {SAVE_EMBEDDINGS}"
+            )
+        with blaming(f"With {checkpoint.name}, the adapter {self.name}", OTHER_MODEL):
             model = peft.get_peft_model(base, self.config)
         mismatched = _load_weights(model, self.tensors)
         if mismatched:
@@ -133,7 +150,7 @@ class Adapter:
                         f"resized {name}. Train it with both {' and '.join(layers)} in modules_to_save."
                     )
             model = checkpoint.empty_model()
-        with blaming(f"With {checkpoint.name}, the adapter {self.name}"):
+        with blaming(f"With {checkpoint.name}, the adapter {self.name}", OTHER_MODEL):
             model.load_state_dict(tensors, strict=False, assign=True)
         model.tie_weights()
         return model
@@ -145,17 +162,6 @@ def _whole_matrix(stored: Mapping[str, Tensor], layer: str) -> Tensor | None:
         if name in stored:
             return stored[name]
     return None
-
-
-def _check_trainable_tokens(peft_config: object, model: PreTrainedModel, name: str) -> None:
-    given = getattr(peft_config, "trainable_token_indices", None) or []
-    ids = list(chain(*given.values())) if isinstance(given, dict) else given
-    embeddings = model.config.get_text_config().vocab_size
-    if ids and max(ids) >= embeddings:
-        raise ValueError(
-            f"The adapter {name} trains token {max(ids):,}, and the model has only {embeddings:,} embeddings. "
-            f"{SAVE_EMBEDDINGS}"
-        )
 
 
 def _load_weights(model: "PeftModel | PeftMixedModel", stored: dict[str, Tensor]) -> list[str]:
@@ -201,7 +207,15 @@ def _merge_lazily(
     for name in names:
         owner, _, attribute = name.rpartition(".")
         if owner in unmerged:
-            unmerged.pop(owner).merge(safe_merge=True)
+            _merge(unmerged.pop(owner))
         tensor = getattr(model.get_submodule(owner), attribute)
         yield name, tensor.detach()
         tensor.data = tensor.new_empty(0)
+
+
+@torch.no_grad()
+def _merge(layer: "BaseTunerLayer") -> None:
+    """Into a copy. PEFT writes in place, and a mapped file keeps every page that was written until it is closed."""
+    for parameter in layer.get_base_layer().parameters():
+        parameter.data = parameter.data.clone()
+    layer.merge()

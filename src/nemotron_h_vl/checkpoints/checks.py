@@ -31,39 +31,51 @@ NOT_A_SIZE = re.compile("token|num_extra_heads")  # the other integers of a conf
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def blaming(subject: str, way_out: str = "Correct it, or fetch it again.") -> Iterator[None]:
     """For a block that only interprets files. A library may raise anything there, and seldom says in which file."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}."
-        raise ValueError(f"{subject} cannot be used: {' '.join(cause.split())}") from error
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ValueError(f"{subject} cannot be used: {' '.join(cause.split()).rstrip('.')}. {way_out}") from error
 
 
-def check_values(config_class: type[PreTrainedConfig], saved: Mapping[str, object], prefix: str = "") -> None:
+def check_config(config_class: type[PreTrainedConfig], saved: Mapping[str, object], prefix: str = "") -> None:
     """Hold the content of config.json to the annotations of the class, and of its parts."""
-    for key, annotation in inspect.get_annotations(config_class).items():
-        value = saved.get(key)
-        if key not in saved or (value is None and getattr(config_class, key) is None):
-            continue
-        part_class = config_class.sub_configs.get(key)
-        _check_value(prefix + key, value, dict if part_class else annotation)
-        if part_class and isinstance(value, dict):
-            check_values(part_class, value, f"{prefix}{key}.")
+    parts = config_class.sub_configs
+    annotations = inspect.get_annotations(config_class) | dict.fromkeys(parts, dict)
+    for key in annotations:
+        if getattr(config_class, key) is None:
+            annotations[key] |= None
+    check_values(annotations | {"model_type": str, "auto_map": dict}, saved, prefix)
+    for key, part_class in parts.items():
+        part = saved.get(key)
+        if isinstance(part, dict):
+            check_config(part_class, part, f"{prefix}{key}.")
+
+
+def check_values(annotations: Mapping[str, object], saved: Mapping[str, object], prefix: str = "") -> None:
+    for key, annotation in annotations.items():
+        if key in saved:
+            _check_value(prefix + key, saved[key], annotation)
 
 
 def _check_value(key: str, value: object, annotation: object) -> None:
     choices = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
     if value is None and NoneType in choices:
         return
-    kinds = [get_origin(choice) or choice for choice in choices]
+    kinds = {get_origin(choice) or choice: choice for choice in choices}
     rules = [JSON_TYPES[kind] for kind in kinds if kind in JSON_TYPES]
     if rules and not any(type(value) in types for types, _ in rules):
-        raise ValueError(f"{key} is {value!r}, and must be {' or '.join(words for _, words in rules)}.")
+        raise ValueError(f"{key!r} is {value!r}, and must be {' or '.join(words for _, words in rules)}.")
     if int in kinds and isinstance(value, int) and value < 1 and not NOT_A_SIZE.search(key):
-        raise ValueError(f"{key} is {value}, and must be 1 or more.")
+        raise ValueError(f"{key!r} is {value}, and must be 1 or more.")
+    if isinstance(value, list):
+        for item_annotation in get_args(kinds.get(list) or kinds.get(Sequence)):
+            for index, item in enumerate(value):
+                _check_value(f"{key}[{index}]", item, item_annotation)
 
 
 def check_tensors(model: PreTrainedModel, headers: Mapping[str, Header]) -> None:

@@ -40,11 +40,11 @@ def choose_checkpoint(device: str | None = None, dtype: str | None = None) -> Ch
         for name in PREFERENCES[candidate.partition(":")[0]]:
             needs.append(f"{name} needs {gigabytes(loaded[name].total)}")
             if loaded[name].total <= free.size:
-                why = "; ".join([*reasons, f"{free}, and {', '.join(needs)}"])
+                why = "; ".join([*reasons, f"{free} ({', '.join(needs)})"])
                 size = gigabytes(stored[name].weights)
                 logger.info("Using %s (%s to download once) on %s: %s.", REPO_IDS[name], size, candidate, why)
                 return Choice(REPO_IDS[name], candidate)
-        reasons.append(f"{free}, and {', '.join(needs)}")
+        reasons.append(f"{free} ({', '.join(needs)})")
     other_device = "pass device='cpu', " if "cpu" not in devices else ""
     raise NotEnoughMemoryError(
         f"No checkpoint of the 12B model fits in memory: {'; '.join(reasons)}.\n"

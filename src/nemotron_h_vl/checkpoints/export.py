@@ -136,6 +136,11 @@ def _warn_if_different(name: str, here: object, in_vllm: object) -> None:
 def _check_vocabulary(source: AnyCheckpoint, processor: ProcessorMixin, adapter: Adapter | None) -> None:
     tokens = len(processor.tokenizer)
     embeddings = source.config.get_text_config().vocab_size
+    if adapter and adapter.last_trained_token >= tokens:
+        raise ValueError(
+            f"The adapter {adapter.name} trains token {adapter.last_trained_token:,}, which the tokenizer does not "
+            "have. Save the processor beside the adapter."
+        )
     if tokens > embeddings:
         advice = (
             SAVE_EMBEDDINGS if adapter else "Call model.resize_token_embeddings(len(tokenizer)), and save it again."

@@ -1,6 +1,6 @@
 """Read a checkpoint's config, processor and tensors, and name the file at fault if that fails."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,33 @@ from torch import Tensor
 from transformers import AutoProcessor, GenerationConfig, PreTrainedConfig, ProcessorMixin
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from nemotron_h_vl.checkpoints.checks import blaming
+from nemotron_h_vl.checkpoints.checks import blaming, check_values
 from nemotron_h_vl.checkpoints.finding import MODEL_SETTINGS, PROCESSOR_SETTINGS, Source
 from nemotron_h_vl.quantization.headers import read_json
 
+# Settings whose wrong type would show only in the middle of a run, or in words that do not name them.
+GENERATION_VALUES = {
+    **dict.fromkeys(("bos_token_id", "pad_token_id", "max_new_tokens"), int | None),
+    **dict.fromkeys(("repetition_penalty", "temperature", "top_p"), float | None),
+    "eos_token_id": int | list[int] | None,
+}
+IMAGE_VALUES = {
+    **dict.fromkeys(("image_size", "patch_size", "max_num_tiles"), int),
+    **dict.fromkeys(("norm_mean", "norm_std", "image_mean", "image_std"), Sequence[float] | None),
+    "downsample_ratio": float,
+    "use_thumbnail": bool,
+}
+IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+
 
 def load_processor(folder: Path) -> ProcessorMixin:
-    if not (folder / "tokenizer.json").exists():
-        raise FileNotFoundError(f"{folder} has no tokenizer.json. Fetch it again, or save the processor there too.")
+    for choices in (["tokenizer.json"], ["tokenizer_config.json"], IMAGE_SETTINGS):
+        if not any((folder / name).exists() for name in choices):
+            raise FileNotFoundError(f"{folder} has no {choices[0]}. Fetch it again, or save the processor there too.")
+    for path in filter(Path.exists, (folder / name for name in IMAGE_SETTINGS)):
+        saved = read_json(path)
+        with blaming(str(path)):
+            check_values(IMAGE_VALUES, saved.get("image_processor", saved))
     try:
         with blaming(f"The tokenizer or the processor in {folder}"):
             processor: ProcessorMixin = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -48,6 +67,7 @@ def read_config(source: Source) -> dict[str, Any]:
     _check_json(source.folder, MODEL_SETTINGS)  # transformers would pass over a damaged generation_config.json
     if source.find("generation_config.json"):
         with blaming(str(source.folder / "generation_config.json")):
+            check_values(GENERATION_VALUES, read_json(source.folder / "generation_config.json"))
             GenerationConfig.from_pretrained(source.folder)
     config, _ = PreTrainedConfig.get_config_dict(source.folder)
     return config

@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, TypeVar, cast
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
-from nemotron_h_vl.checkpoints.checks import blaming, check_processor, check_tensors, check_values
+from nemotron_h_vl.checkpoints.checks import blaming, check_config, check_processor, check_tensors
 from nemotron_h_vl.checkpoints.choice import nano_footprints
 from nemotron_h_vl.checkpoints.exhaustion import NotEnoughMemoryError, is_out_of_memory
 from nemotron_h_vl.checkpoints.files import load_processor, map_tensors, read_config
@@ -72,7 +72,7 @@ class Checkpoint(Generic[Config, Model, Processor]):
         if model_type != self.config_class.model_type:
             raise ValueError(f"{self.folder} holds a {model_type!r} model, not {self.title}.")
         with blaming(str(self.folder / "config.json")):
-            check_values(self.config_class, saved)
+            check_config(self.config_class, saved)
             self.config: Config = self.config_class.from_dict(saved)
             self._shapes = self.empty_model()
 

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from tqdm import tqdm
 
 from nemotron_h_vl.checkpoints.exhaustion import NotEnoughMemoryError, is_out_of_memory
+from nemotron_h_vl.checkpoints.staging import NO_SPACE
 from nemotron_h_vl.media.limits import LIMIT_NAMES
 
 USER_ERRORS = (MemoryError, OSError, TemplateError, ValueError)
@@ -43,6 +44,8 @@ def describe(error: BaseException | str) -> str:
         return error
     if is_out_of_memory(error) and not isinstance(error, NotEnoughMemoryError):
         return OUT_OF_MEMORY
+    if isinstance(error, OSError) and error.errno in NO_SPACE:
+        return f"The disk is full ({error}). Free some space, or write elsewhere."
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 

@@ -182,6 +182,8 @@ def parse_pages(parser: Parser, wanted: Iterable[tuple[PageFile, int]]) -> Itera
 
 
 def failed_page(number: int, error: BaseException) -> Page:
+    if isinstance(error, MemoryError) and not str(error):
+        return Page(number=number, error="The memory ran out. Close other programs, or lower the dpi.")
     return Page(number=number, error=str(error) or type(error).__name__)
 
 
