@@ -48,7 +48,7 @@ CONFIG_KEYS_IN_VLLM = {
 
 
 def export_checkpoint(
-    source: AnyCheckpoint,
+    checkpoint: AnyCheckpoint,
     destination: Path,
     *,
     adapter: Adapter | None = None,
@@ -57,54 +57,54 @@ def export_checkpoint(
     overwrite: bool = False,
 ) -> None:
     """The checkpoint appears whole or not at all. `quantize` is "fp8" or "nvfp4". The model is never in memory."""
-    inputs = [source.folder, adapter.folder] if adapter else [source.folder]
+    inputs = [checkpoint.folder, adapter.folder] if adapter else [checkpoint.folder]
     check_folder(destination, overwrite, *inputs)
-    algorithm = _algorithm(source, quantize) if quantize else None
-    if adapter and source.is_quantized():
+    algorithm = _algorithm(checkpoint, quantize) if quantize else None
+    if adapter and checkpoint.is_quantized():
         raise ValueError(
-            f"{source.name} is quantised, and rounding its weights again would undo most of an adapter's small "
+            f"{checkpoint.name} is quantised, and rounding its weights again would undo most of an adapter's small "
             "changes. Merge it into the BF16 checkpoint, with quantize='fp8' or quantize='nvfp4'."
         )
-    processor = _prepare_processor(source, adapter, for_vllm)
-    files = source.fetch_weights()
-    merged = adapter.merge_into(source, files) if adapter else None
-    _check_vocabulary(source, processor, adapter)
-    source.config.architectures = [source.model_class.__name__]
+    processor = _prepare_processor(checkpoint, adapter, for_vllm)
+    files = checkpoint.fetch_weights()
+    merged = adapter.merge_into(checkpoint, files) if adapter else None
+    _check_vocabulary(checkpoint, processor, adapter)
+    checkpoint.config.architectures = [checkpoint.model_class.__name__]
 
     with staged_checkpoint(destination, overwrite) as folder:
-        _check_space(folder, destination, _size_of_weights(source, files, algorithm))
+        _check_space(folder, destination, _size_of_weights(checkpoint, files, algorithm))
         if merged or algorithm:
-            _write_weights(source, merged or _in_order(source, files), algorithm, folder)
+            _write_weights(checkpoint, merged or _in_order(checkpoint, files), algorithm, folder)
         else:
-            _copy_weights(source, files, folder)
-        _write_settings(source, algorithm, folder)
+            _copy_weights(checkpoint, files, folder)
+        _write_settings(checkpoint, algorithm, folder)
         processor.save_pretrained(folder)
-        _copy_notices(source, folder)
+        _copy_notices(checkpoint, folder)
 
 
-def _algorithm(source: AnyCheckpoint, quantize: str) -> str:
+def _algorithm(checkpoint: AnyCheckpoint, quantize: str) -> str:
     if quantize.upper() not in ALGORITHMS:
         raise ValueError(f"quantize must be 'fp8' or 'nvfp4', not {quantize!r}.")
-    if not isinstance(source, NanoCheckpoint):
+    if not isinstance(checkpoint, NanoCheckpoint):
         raise ValueError(f"Only Nemotron Nano 2 VL loads packed weights. For Parse, leave out quantize={quantize!r}.")
-    if source.is_quantized():
+    if checkpoint.is_quantized():
         raise ValueError(
-            f"{source.name} is quantised already. Use the BF16 weights, or leave out quantize={quantize!r}."
+            f"{checkpoint.name} is quantised already. Use the BF16 weights, or leave out quantize={quantize!r}."
         )
     return quantize.upper()
 
 
-def _prepare_processor(source: AnyCheckpoint, adapter: Adapter | None, for_vllm: bool) -> ProcessorMixin:
-    processor = adapter.load_processor(source) if adapter else source.load_processor()
-    if not isinstance(source, NanoCheckpoint):
+def _prepare_processor(checkpoint: AnyCheckpoint, adapter: Adapter | None, for_vllm: bool) -> ProcessorMixin:
+    processor = adapter.load_processor(checkpoint) if adapter else checkpoint.load_processor()
+    if not isinstance(checkpoint, NanoCheckpoint):
         if for_vllm:
             raise ValueError("for_vllm=True is for Nemotron Nano 2 VL. Parse behaves the same in vLLM: leave it out.")
         return processor
     nano_processor = cast(NemotronNanoVLV2Processor, processor)
-    check_processor(nano_processor, source.config, adapter.name if adapter else source.name)
-    if for_vllm or nano_processor.for_vllm or source.config.for_vllm:
-        _behave_as_vllm(source.config, nano_processor)
-        _warn_of_differences(source.config, nano_processor)
+    check_processor(nano_processor, checkpoint.config, adapter.name if adapter else checkpoint.name)
+    if for_vllm or nano_processor.for_vllm or checkpoint.config.for_vllm:
+        _behave_as_vllm(checkpoint.config, nano_processor)
+        _warn_of_differences(checkpoint.config, nano_processor)
     return processor
 
 
@@ -133,9 +133,9 @@ def _warn_if_different(name: str, here: object, in_vllm: object) -> None:
         warnings.warn(f"{name} is {here!r} here, but vLLM will use {in_vllm!r}.", stacklevel=2)
 
 
-def _check_vocabulary(source: AnyCheckpoint, processor: ProcessorMixin, adapter: Adapter | None) -> None:
+def _check_vocabulary(checkpoint: AnyCheckpoint, processor: ProcessorMixin, adapter: Adapter | None) -> None:
     tokens = len(processor.tokenizer)
-    embeddings = source.config.get_text_config().vocab_size
+    embeddings = checkpoint.config.get_text_config().vocab_size
     if adapter and adapter.last_trained_token >= tokens:
         raise ValueError(
             f"The adapter {adapter.name} trains token {adapter.last_trained_token:,}, which the tokenizer does not "
@@ -148,10 +148,10 @@ def _check_vocabulary(source: AnyCheckpoint, processor: ProcessorMixin, adapter:
         raise ValueError(f"The tokenizer has {tokens:,} tokens, and the model only {embeddings:,} embeddings. {advice}")
 
 
-def _size_of_weights(source: AnyCheckpoint, files: list[Path], algorithm: str | None) -> int:
+def _size_of_weights(checkpoint: AnyCheckpoint, files: list[Path], algorithm: str | None) -> int:
     if algorithm is None:
         return sum(path.stat().st_size for path in files)
-    return source.packed_footprint(algorithm).weights
+    return checkpoint.packed_footprint(algorithm).weights
 
 
 def _check_space(folder: Path, destination: Path, needed: int) -> None:
@@ -163,52 +163,54 @@ def _check_space(folder: Path, destination: Path, needed: int) -> None:
         )
 
 
-def _in_order(source: AnyCheckpoint, files: list[Path]) -> Iterator[NamedTensor]:
+def _in_order(checkpoint: AnyCheckpoint, files: list[Path]) -> Iterator[NamedTensor]:
     tensors = map_tensors(files)
-    for name in source.empty_model().state_dict():
+    for name in checkpoint.empty_model().state_dict():
         yield name, tensors[name]
 
 
-def _write_weights(source: AnyCheckpoint, tensors: Iterable[NamedTensor], algorithm: str | None, folder: Path) -> None:
-    model = source.empty_model()
+def _write_weights(
+    checkpoint: AnyCheckpoint, tensors: Iterable[NamedTensor], algorithm: str | None, folder: Path
+) -> None:
+    model = checkpoint.empty_model()
     count = len(model.state_dict()) - len(model.all_tied_weights_keys)
     with tqdm(tensors, "Writing", count, unit="tensor", delay=1, leave=False) as counted:
         write_shards(pack(counted, set(projections(model)), algorithm) if algorithm else counted, folder)
 
 
-def _copy_weights(source: AnyCheckpoint, files: list[Path], folder: Path) -> None:
+def _copy_weights(checkpoint: AnyCheckpoint, files: list[Path], folder: Path) -> None:
     """Byte for byte."""
-    if any(path.parent != source.folder for path in files):
-        raise ValueError(f"{source.folder / WEIGHTS_INDEX} names shards in another folder. Move them beside it.")
+    if any(path.parent != checkpoint.folder for path in files):
+        raise ValueError(f"{checkpoint.folder / WEIGHTS_INDEX} names shards in another folder. Move them beside it.")
     _copy(files, folder)
     if files[0].name != WEIGHTS_FILE:
-        _copy([source.folder / WEIGHTS_INDEX], folder)
+        _copy([checkpoint.folder / WEIGHTS_INDEX], folder)
 
 
-def _write_settings(source: AnyCheckpoint, algorithm: str | None, folder: Path) -> None:
+def _write_settings(checkpoint: AnyCheckpoint, algorithm: str | None, folder: Path) -> None:
     """All else that the model's `save_pretrained` would write."""
-    model = source.empty_model()
+    model = checkpoint.empty_model()
     if algorithm:
-        source.config.quantization_config, beside = describe(algorithm)
+        checkpoint.config.quantization_config, beside = describe(algorithm)
         (folder / SETTINGS_FILE).write_text(json.dumps(beside, indent=2) + "\n", encoding="utf-8")
-    source.config.save_pretrained(folder)
+    checkpoint.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
     write_remote_code(type(model), folder)
-    _copy(filter(None, map(source.source.find, ["generation_config.json", SETTINGS_FILE])), folder)
+    _copy(filter(None, map(checkpoint.source.find, ["generation_config.json", SETTINGS_FILE])), folder)
 
 
-def _copy_notices(source: AnyCheckpoint, folder: Path) -> None:
+def _copy_notices(checkpoint: AnyCheckpoint, folder: Path) -> None:
     """`from_pretrained` does not fetch them, so offline they may not be there."""
     try:
-        source.source.fetch(*NOTICES, top_level_only=True)
+        checkpoint.source.fetch(*NOTICES, top_level_only=True)
     except DownloadError:
         warnings.warn(
-            f"Not all the licence and notice files of {source.name} could be downloaded. Add them before you share "
+            f"Not all the licence and notice files of {checkpoint.name} could be downloaded. Add them before you share "
             "the export.",
             stacklevel=2,
         )
     for pattern in NOTICES:
-        _copy([path for path in source.folder.glob(pattern) if path.is_file() and path.suffix != ".py"], folder)
+        _copy([path for path in checkpoint.folder.glob(pattern) if path.is_file() and path.suffix != ".py"], folder)
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:
