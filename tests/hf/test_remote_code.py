@@ -63,7 +63,7 @@ def things(model, processor):
     pages = parse_checkpoints.make_processor()
     return {
         "config": (model.config, ["AutoConfig"]),
-        "model": (model, [*MODEL, "AutoModelForCausalLM", "AutoModelForImageTextToText"]),
+        "model": (model, [*MODEL, "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM"]),
         "encoder config": (model.vision_model.config, ["AutoConfig"]),
         "encoder": (model.vision_model, MODEL),
         "image processor": (processor.image_processor, PROCESSOR),

@@ -5,7 +5,9 @@ from random import Random
 import datasets
 import pytest
 import torch
+import transformers
 import trl
+from packaging.version import Version
 from peft import LoraConfig
 from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 
@@ -177,6 +179,8 @@ def test_dpo_learns_from_a_pair_that_differs_only_in_its_reasoning(model, proces
 @pytest.mark.parametrize("has_image", [False, True])
 @pytest.mark.parametrize("is_split", [False, True], ids=["messages", "prompt and completion"])
 def test_sft_on_trls_collator_labels_the_reasoning(model, processor, tmp_path, has_image, is_split):
+    if has_image and not is_split and Version(transformers.__version__) < Version("5.18"):
+        pytest.skip("TRL masks the prompts of image rows only from transformers 5.18 on")
     prompt = [{"role": "user", "content": "What colour? /think"}]
     answer = reasoned("I see a circle.")
     row = {"prompt": prompt, "completion": answer} if is_split else {"messages": prompt + answer}

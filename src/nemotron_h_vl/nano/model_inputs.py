@@ -1,9 +1,12 @@
 """The processor's output, in the forms that TRL's online trainers can take apart."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, Self
 
 from transformers import BatchFeature
+
+from nemotron_h_vl.nano.tokens import IMAGE_TOKEN
 
 TILE_COUNTS = "num_patches"
 
@@ -41,3 +44,10 @@ class ModelInputs(BatchFeature):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         self.data = BatchFeature(self.data).to(*args, **kwargs).data
         return self
+
+
+def with_tiles_per_prompt(inputs: BatchFeature, prompts: list[str]) -> ModelInputs:
+    """After a tool call, TRL goes on with some of the prompts. It finds their tiles by `num_tiles`."""
+    remaining = iter(inputs[TILE_COUNTS])
+    num_tiles = [sum(islice(remaining, prompt.count(IMAGE_TOKEN))) for prompt in prompts]
+    return ModelInputs({**inputs, "num_tiles": num_tiles})

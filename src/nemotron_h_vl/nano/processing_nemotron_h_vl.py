@@ -16,8 +16,8 @@ from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.media.video_sampling import Sampling
 from nemotron_h_vl.media.videos import Video, Videos, each_video, sample_videos
 from nemotron_h_vl.nano.image_processing import AUTO_MAP, ImageSettings, NemotronNanoVLV2ImageProcessor
-from nemotron_h_vl.nano.model_inputs import ModelInputs
-from nemotron_h_vl.nano.response_template import END_OF_TURN, RESPONSE_TEMPLATE
+from nemotron_h_vl.nano.model_inputs import ModelInputs, with_tiles_per_prompt
+from nemotron_h_vl.nano.response_template import END_OF_TURN, RESPONSE_TEMPLATE, without_endings
 from nemotron_h_vl.nano.tokens import (
     IMAGE_END,
     IMAGE_START,
@@ -89,8 +89,8 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
     ) -> list[str]:
         """For pipelines, which skip no special token if there is a response template. The closing ones still go."""
         texts: list[str] = self.tokenizer.decode(generated_outputs, skip_special_tokens=skip_special_tokens, **kwargs)
-        closers = (END_OF_TURN, self.tokenizer.eos_token, self.tokenizer.pad_token)
-        return [_without_endings(text, [token for token in closers if token]) for text in texts]
+        closers = [token for token in (END_OF_TURN, self.tokenizer.eos_token, self.tokenizer.pad_token) if token]
+        return [without_endings(text, closers) for text in texts]
 
     # The limits and `for_vllm` are attributes of this object too, but the image processor holds and saves them.
     def __getattr__(self, name: str) -> Any:
@@ -187,7 +187,7 @@ class NemotronNanoVLV2Processor(SavesCode, ProcessorMixin):
         videos = [_videos_of(chat) for chat in chats]
         output = self._process(prompts, images, videos, options, return_assistant_tokens_mask, _skip_pixels)
         if tools and isinstance(output.get("num_patches"), list):
-            output = _with_tiles_per_prompt(output, prompts)
+            output = with_tiles_per_prompt(output, prompts)
         return output if return_dict else output["input_ids"]
 
     def _check_text(self, prompts: list[str], options: dict[str, Any]) -> None:
@@ -322,20 +322,6 @@ def _videos_of(chat: Chat) -> list[Videos]:
     for source in chat.videos:
         videos += each_video(source)
     return videos
-
-
-def _with_tiles_per_prompt(inputs: BatchFeature, prompts: list[str]) -> ModelInputs:
-    """After a tool call, TRL goes on with some of the prompts. It finds their tiles by `num_tiles`."""
-    remaining = iter(inputs["num_patches"])
-    num_tiles = [sum(islice(remaining, prompt.count(IMAGE_TOKEN))) for prompt in prompts]
-    return ModelInputs({**inputs, "num_tiles": num_tiles})
-
-
-def _without_endings(text: str, endings: list[str]) -> str:
-    while text.endswith(tuple(endings)):
-        for ending in endings:
-            text = text.removesuffix(ending)
-    return text
 
 
 def _check_none_truncated(row: int, kind: str, kept: int, needed: int) -> None:
