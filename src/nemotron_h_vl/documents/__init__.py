@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from nemotron_h_vl.documents.blocks import Block
 from nemotron_h_vl.documents.document import Document, Page
+from nemotron_h_vl.documents.rendering import RenderOptions
 from nemotron_h_vl.documents.tables import Cell, Table
 
 if TYPE_CHECKING:
     from nemotron_h_vl.documents.drawing import draw_boxes
     from nemotron_h_vl.documents.parsers import ModelParser, ServerParser
 
-__all__ = ["Block", "Cell", "Document", "ModelParser", "Page", "ServerParser", "Table", "draw_boxes"]
+__all__ = ["Block", "Cell", "Document", "ModelParser", "Page", "RenderOptions", "ServerParser", "Table", "draw_boxes"]
 _MODULE_OF = {"ModelParser": "parsers", "ServerParser": "parsers", "draw_boxes": "drawing"}
 
 

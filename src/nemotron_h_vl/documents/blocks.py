@@ -10,6 +10,24 @@ from nemotron_h_vl.documents.tables import Table
 Box = tuple[int, int, int, int]
 Problem = Literal["unparsed", "cut_off"]
 
+KINDS = (
+    "Text",
+    "Title",
+    "Section-header",
+    "List-item",
+    "TOC",
+    "Bibliography",
+    "Footnote",
+    "Page-header",
+    "Page-footer",
+    "Picture",
+    "Formula",
+    "Code",
+    "Table",
+    "Caption",
+    "Chart",
+)
+
 COORDINATE = r"[0-9]+(?:\.[0-9]+)?"  # a share of the page's width or height
 FIRST_CORNER = rf"<x_(?P<x0>{COORDINATE})><y_(?P<y0>{COORDINATE})>"
 SECOND_CORNER = rf"<x_(?P<x1>{COORDINATE})><y_(?P<y1>{COORDINATE})>"
@@ -36,6 +54,11 @@ class Block:
     text: str
     table: Table | None = None
     problem: Problem | None = None
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        """`table` and any that follow it, as a chart has one for each panel."""
+        return (self.table,) if self.table else ()
 
 
 def read_blocks(output: str, width: int, height: int, cut_off: bool) -> tuple[Block, ...]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from nemotron_h_vl.documents import rendering
 from nemotron_h_vl.documents.blocks import Block, read_blocks
+from nemotron_h_vl.documents.rendering import PageContent, RenderOptions
 from nemotron_h_vl.documents.tables import Cell, Table
 
 FORMAT = "nemotron-h-vl document"
@@ -42,13 +43,11 @@ class Document:
     source: str = ""
     pages: tuple[Page, ...]
 
-    def to_markdown(self) -> str:
-        texts = [rendering.to_markdown(page.blocks, describe_loss(page)) for page in self.pages]
-        return "\n".join(text + "\n" for text in texts if text)
+    def to_markdown(self, options: RenderOptions | None = None) -> str:
+        return rendering.to_markdown(map(_content, self.pages), options)
 
-    def to_html(self) -> str:
-        body = "\n".join(_html_section(page) for page in self.pages)
-        return rendering.html_file(self.source, body)
+    def to_html(self, options: RenderOptions | None = None) -> str:
+        return rendering.to_html(self.source, map(_content, self.pages), options)
 
     def to_json(self) -> str:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -84,9 +83,8 @@ def describe_loss(page: Page) -> str | None:
     return None
 
 
-def _html_section(page: Page) -> str:
-    content = rendering.to_html(page.blocks, describe_loss(page))
-    return f'<section id="page-{page.number:d}" data-size="{page.width:d} {page.height:d}">\n{content}\n</section>'
+def _content(page: Page) -> PageContent:
+    return PageContent(page.number, page.width, page.height, page.blocks, describe_loss(page))
 
 
 def _restore_page(saved: Saved) -> Page:

@@ -1,13 +1,15 @@
 """Blocks as Markdown and as HTML. A block's class decides its form, so "> 5 mg" in a paragraph is no quotation."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 from itertools import groupby
 from typing import NamedTuple
+from urllib.parse import quote
 
 from nemotron_h_vl.documents import inline
-from nemotron_h_vl.documents.blocks import Block
+from nemotron_h_vl.documents.blocks import KINDS, Block
 from nemotron_h_vl.documents.table_syntax import TABLE
 from nemotron_h_vl.documents.tables import Table
 
@@ -27,6 +29,52 @@ pre { white-space: pre-wrap }
 .note { color: #b00020; font-weight: bold }"""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RenderOptions:
+    """How a document is written as Markdown or HTML. Its JSON always has everything.
+
+    `leave_out` names classes of blocks, in any case. `mark_pages` puts each page's number ahead of it. `html_tables`
+    writes the tables within Markdown as HTML, which keeps their spans. `pictures` gives the path of a saved image, as
+    seen from the written file, for a page's number and the index of a block in `page.blocks`.
+    """
+
+    leave_out: Collection[str] = ()
+    mark_pages: bool = False
+    html_tables: bool = False
+    pictures: Mapping[tuple[int, int], str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        names = [self.leave_out] if isinstance(self.leave_out, str) else self.leave_out
+        kinds = {_kind_named(name) for name in names}
+        object.__setattr__(self, "leave_out", tuple(sorted(kinds)))
+        for name in ("mark_pages", "html_tables"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+    def keeps(self, block: Block) -> bool:
+        return block.kind not in self.leave_out
+
+
+def _kind_named(name: str) -> str:
+    for kind in KINDS:
+        if str(name).strip().replace("_", "-").casefold() == kind.casefold():
+            return kind
+    raise ValueError(f"There is no class {name!r} to leave out. The classes are {', '.join(KINDS)}.")
+
+
+class PageContent(NamedTuple):
+    number: int
+    width: int
+    height: int
+    blocks: Sequence[Block]
+    note: str | None  # what a reader must be told after the blocks
+
+
+class Passage(NamedTuple):
+    block: Block
+    picture: str | None  # the URL of its saved image
+
+
 class Heading(NamedTuple):
     level: int
     text: str
@@ -42,33 +90,56 @@ class ListItem(NamedTuple):
     text: str
 
 
-def to_markdown(blocks: Iterable[Block], note: str | None) -> str:
+def to_markdown(pages: Iterable[PageContent], options: RenderOptions | None = None) -> str:
+    options = options or RenderOptions()
     parts = []
-    for block in blocks:
-        parts += [part for part in _markdown_parts(block) if part]
-    if note:
-        parts.append(_markdown_note(note))
-    return "\n\n".join(parts)
+    for page in pages:
+        if options.mark_pages:
+            parts.append(f"<!-- page {page.number:d} -->")
+        for block, picture in _passages(page, options):
+            if picture:
+                parts.append(f"![{inline.to_markdown_line(block.kind or '')}]({picture})")
+            parts += _markdown_parts(block, Table.to_html if options.html_tables else Table.to_markdown)
+        if page.note:
+            parts.append(_markdown_note(page.note))
+    return "\n".join(part + "\n" for part in parts if part)
 
 
-def to_html(blocks: Iterable[Block], note: str | None) -> str:
+def to_html(title: str, pages: Iterable[PageContent], options: RenderOptions | None = None) -> str:
+    options = options or RenderOptions()
+    return _html_file(title, "\n".join(_html_section(page, options) for page in pages))
+
+
+def _passages(page: PageContent, options: RenderOptions) -> list[Passage]:
+    passages = []
+    for index, block in enumerate(page.blocks):
+        if options.keeps(block):
+            path = options.pictures.get((page.number, index))
+            passages.append(Passage(block, quote(path) if path else None))
+    return passages
+
+
+def _html_section(page: PageContent, options: RenderOptions) -> str:
     lines = []
-    for is_list, group in groupby(blocks, _is_list):
+    if options.mark_pages:
+        lines.append(f'<p class="page-number">Page {page.number:d}</p>')
+    for is_list, group in groupby(_passages(page, options), lambda passage: _is_list(passage.block)):
         if is_list:
-            lines += _html_list(group)
+            lines += _html_list(passage.block for passage in group)
         else:
-            lines += [_html_block(block) for block in group]
-    if note:
-        lines.append(_html_note(note))
-    return "\n".join(lines)
+            lines += [_html_block(*passage) for passage in group]
+    if page.note:
+        lines.append(_html_note(page.note))
+    content = "\n".join(lines)
+    return f'<section id="page-{page.number:d}" data-size="{page.width:d} {page.height:d}">\n{content}\n</section>'
 
 
-def html_file(title: str, body: str) -> str:
+def _html_file(title: str, body: str) -> str:
     head = f'<meta charset="utf-8">\n<title>{escape(title)}</title>\n<style>\n{STYLE}\n</style>'
     return f"<!DOCTYPE html>\n<html>\n<head>\n{head}\n</head>\n<body>\n{body}\n</body>\n</html>\n"
 
 
-def _markdown_parts(block: Block) -> list[str]:
+def _markdown_parts(block: Block, write_table: Callable[[Table], str]) -> list[str]:
     if block.problem:
         return [_markdown_note(NOTES[block.problem]), _markdown_code(Code("", block.text))]
     if not block.text:
@@ -83,7 +154,7 @@ def _markdown_parts(block: Block) -> list[str]:
         return [_markdown_heading(heading)]
     if _is_list(block):
         return [item.mark + inline.to_markdown_paragraph(item.text) for item in _list_items(block)]
-    return _prose(block, inline.to_markdown_paragraph, Table.to_markdown)
+    return _prose(block, inline.to_markdown_paragraph, write_table)
 
 
 def _markdown_heading(heading: Heading) -> str:
@@ -106,8 +177,10 @@ def _markdown_note(note: str) -> str:
     return f"> **{inline.to_markdown_line(literal)}**"
 
 
-def _html_block(block: Block) -> str:
+def _html_block(block: Block, picture: str | None) -> str:
     content = "".join(_html_parts(block))
+    if picture:
+        content = f'<img src="{picture}" alt="{escape(block.kind or "")}">{content}'
     return f"<div{_html_attributes(block)}>{content}</div>"
 
 
