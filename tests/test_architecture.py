@@ -18,7 +18,7 @@ NAME = "nemotron_h_vl"
 ROWS = [
     {"cli"},
     {"chat", "documents", "training", "checkpoints"},
-    {"demo"},
+    {"demo", "client"},
     {"nano", "parse"},
     {"hybrid", "radio", "prompts"},
     {"decoding"},

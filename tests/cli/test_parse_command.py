@@ -35,7 +35,7 @@ def parse(vllm, tmp_path, monkeypatch, capsys):
 
     def run(*words):
         vllm.seen.clear()
-        status = main(["parse", f"--server={vllm.url}", *words])
+        status = main(["parse", f"--server={vllm.url}", "--retries=0", *words])
         run.errors = capsys.readouterr().err
         return status, sorted(vllm.seen)
 

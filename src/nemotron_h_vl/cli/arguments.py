@@ -1,23 +1,28 @@
 """The subcommands and their flags. Nothing here imports torch, which takes seconds, so that --help is quick."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace, _ActionsContainer
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemotron_h_vl.checkpoints.published import NANO, PARSE
-from nemotron_h_vl.cli.flag_values import amount, count, device, page_ranges, rate, tolerance
+from nemotron_h_vl.checkpoints.published import NANO
+from nemotron_h_vl.cli.flag_values import amount, count, rate, tolerance
 from nemotron_h_vl.cli.output import as_flag
+from nemotron_h_vl.cli.parse_flags import add_parse_arguments, check_parse_flags
+from nemotron_h_vl.cli.shared_flags import (
+    LIMIT_FLAGS,
+    SERVED_MODEL_HELP,
+    add_device_flags,
+    add_limit_flags,
+    add_revision_flag,
+)
 from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
 
 Options = dict[str, Any]  # keyword arguments for a processor
 
 DEFAULT_MODEL = NANO
-DEFAULT_PARSE_MODEL = PARSE
-DTYPES = ("bfloat16", "float16", "float32")
 MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
 FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
-SERVED_MODEL_HELP = "needed if the server has several models"
 WITH_DEFAULT = " (default: %(default)s)"
 
 # The flags that go to the processor, under the names of its options.
@@ -27,19 +32,8 @@ MEDIA_FLAGS = {
     "num_frames": (count, "frames to take from a whole video, instead of --fps"),
     "max_frames": (count, f"most frames from one video (default: {Limits.max_frames})"),
 }
-LIMIT_FLAGS = {
-    "max_image_pixels": (count, "pixels of an image or a frame"),
-    "max_total_tiles": (count, "tiles and frames in all"),
-    "max_prompt_tokens": (count, "tokens before pruning"),
-    "max_download_bytes": (count, "size of a file from a URL"),
-    "download_timeout": (amount, "seconds for a file from a URL"),
-}
 # A checkpoint may have been saved for a server, which must not open a stranger's paths. A command's are the user's own.
 OWN_FILES = {"allow_paths_and_urls": True}
-
-# The flags of `parse` that hold only without --server, and only with it.
-LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "break_loops")
-SERVER_FLAGS = ("served_model_name", "concurrency", "timeout")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> Namespace:
@@ -51,7 +45,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.files = [*args.files, *rest]
     if args.command == "parse":
-        _check_parse_flags(parser, args)
+        check_parse_flags(parser, args)
     if args.command in ("ask", "chat", "tiles") and args.revision and not args.model:
         parser.error("--revision needs --model")
     return args
@@ -82,7 +76,7 @@ def make_parser() -> ArgumentParser:
     _add_ask_arguments(add_command("ask", "answer a question about images and videos"))
     _add_chat_arguments(add_command("chat", "hold a conversation, and attach files along the way"))
     _add_tiles_arguments(add_command("tiles", "show the tiles and tokens that an image or a video becomes"))
-    _add_parse_arguments(add_command("parse", "turn PDFs and images into Markdown, HTML, JSON or CSV"))
+    add_parse_arguments(add_command("parse", "turn PDFs and images into Markdown, HTML, JSON or CSV"))
     _add_export_arguments(add_command("export", "write a checkpoint with this code, for transformers and vLLM"))
     _add_reference_arguments(add_command("reference", "record greedy tokens and log-probabilities for a file of cases"))
     _add_compare_arguments(add_command("compare", "check a recorded reference against an OpenAI-compatible server"))
@@ -102,14 +96,14 @@ def _add_chat_arguments(parser: ArgumentParser) -> None:
         metavar="NAME_OR_FOLDER",
         help=MODEL_HELP + "; by default NVIDIA's BF16 checkpoint if it fits in memory, or else a smaller one",
     )
-    _add_revision_flag(parser)
-    _add_device_flags(parser)
+    add_revision_flag(parser)
+    add_device_flags(parser)
     parser.add_argument(
         "--max-new-tokens", metavar="N", type=count, help="longest answer (default: 1024, or 16384 with reasoning)"
     )
     parser.add_argument("--think", action="store_true", help="reason before answering")
     _add_media_flags(parser)
-    _add_limit_flags(parser)
+    add_limit_flags(parser)
 
 
 def _add_tiles_arguments(parser: ArgumentParser) -> None:
@@ -122,65 +116,15 @@ def _add_tiles_arguments(parser: ArgumentParser) -> None:
         metavar="NAME_OR_FOLDER",
         help=MODEL_HELP + "; with --output, shades the tokens that pruning drops (default: the 12B model's sizes)",
     )
-    _add_revision_flag(parser)
+    add_revision_flag(parser)
     _add_media_flags(parser)
-    _add_limit_flags(parser, without=["max_prompt_tokens"])
-
-
-def _add_parse_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a PDF, a TIFF or an image; a path or a URL")
-    parser.add_argument(
-        "--output", metavar="FOLDER", type=Path, default=Path(), help="where to write (default: the working directory)"
-    )
-    parser.add_argument(
-        "--format",
-        choices=("markdown", "html", "json", "csv"),
-        action="append",
-        help="repeat it for several; csv writes the tables (default: markdown)",
-    )
-    parser.add_argument("--draw", action="store_true", help="also save each page with its boxes")
-    parser.add_argument("--pages", type=page_ranges, help="such as 1,4-6,9- (default: all)")
-    parser.add_argument("--dpi", metavar="N", type=amount, help="resolution of a PDF's pages (default: 150)")
-    parser.add_argument("--max-new-tokens", metavar="N", type=count, help="for one page (default: the model's)")
-    parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
-
-    local = parser.add_argument_group("on this machine")
-    local.add_argument(
-        "--model", metavar="NAME_OR_FOLDER", help=f"a repo id or a folder (default: {DEFAULT_PARSE_MODEL})"
-    )
-    _add_revision_flag(local)
-    _add_device_flags(local, default_dtype="chosen for the device")
-    local.add_argument(
-        "--mtp",
-        action=BooleanOptionalAction,
-        help="speculative decoding with the model's MTP head (default: where that is faster)",
-    )
-    local.add_argument("--break-loops", action="store_true", default=None, help="end a block that repeats itself")
-
-    server = parser.add_argument_group("on a vLLM server")
-    server.add_argument("--server", metavar="URL", help="such as http://localhost:8000/v1")
-    server.add_argument("--served-model-name", metavar="NAME", help=SERVED_MODEL_HELP)
-    server.add_argument("--concurrency", metavar="N", type=count, help="pages at once (default: 8)")
-    server.add_argument("--timeout", metavar="SECONDS", type=amount, help="for one page (default: 600)")
-    _add_limit_flags(parser, without=["max_total_tiles", "max_prompt_tokens"])
-
-
-def _check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
-    if args.server is None:
-        misplaced = given(args, *SERVER_FLAGS)
-        complaint = "needs --server"
-    else:
-        misplaced = given(args, *LOCAL_FLAGS)
-        complaint = "is for a local model, and not for --server"
-    for name, value in misplaced.items():
-        as_typed = as_flag(f"no_{name}" if value is False else name)
-        parser.error(f"{as_typed} {complaint}")
+    add_limit_flags(parser, without=["max_prompt_tokens"])
 
 
 def _add_export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=MODEL_HELP)
     parser.add_argument("destination", metavar="DEST", type=Path, help="the folder to write")
-    _add_revision_flag(parser)
+    add_revision_flag(parser)
     parser.add_argument("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter to merge into the weights")
     parser.add_argument(
         "--quantize", choices=("fp8", "nvfp4"), type=str.lower, help="pack the language model's matrices"
@@ -195,14 +139,14 @@ def _add_reference_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("cases", metavar="CASES", type=Path, help='a JSONL file, with {"messages": [...]} on each line')
     parser.add_argument("output", metavar="OUTPUT", type=Path, help="the JSONL file to write")
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", default=DEFAULT_MODEL, help=MODEL_HELP + WITH_DEFAULT)
-    _add_revision_flag(parser)
-    _add_device_flags(parser)
+    add_revision_flag(parser)
+    add_device_flags(parser)
     parser.add_argument("--for-vllm", action="store_true", help="behave as vLLM does")
     parser.add_argument("--max-new-tokens", metavar="N", type=count, default=128, help="longest answer" + WITH_DEFAULT)
     parser.add_argument("--top-logprobs", metavar="N", type=count, default=5, help="tokens per step" + WITH_DEFAULT)
     parser.add_argument("--overwrite", action="store_true", help="replace OUTPUT")
     _add_media_flags(parser)
-    _add_limit_flags(parser)
+    add_limit_flags(parser)
 
 
 def _add_compare_arguments(parser: ArgumentParser) -> None:
@@ -219,19 +163,6 @@ def _add_compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--timeout", metavar="SECONDS", type=amount, default=600, help="for one case" + WITH_DEFAULT)
 
 
-def _add_revision_flag(parser: _ActionsContainer) -> None:
-    parser.add_argument(
-        "--revision", metavar="NAME", help="a branch, tag or commit of the model's repo (default: main)"
-    )
-
-
-def _add_device_flags(parser: _ActionsContainer, default_dtype: str = "the model's") -> None:
-    parser.add_argument(
-        "--device", type=device, help="cpu, cuda for all GPUs, cuda:N, or mps for Apple's (default: the best there is)"
-    )
-    parser.add_argument("--dtype", choices=DTYPES, help=f"(default: {default_dtype})")
-
-
 def _add_media_flags(parser: ArgumentParser) -> None:
     media = parser.add_argument_group("images and videos")
     sampling = media.add_mutually_exclusive_group()
@@ -244,11 +175,3 @@ def _add_media_flags(parser: ArgumentParser) -> None:
         type=rate,
         help="share of a video's tokens to drop (default: the model's)",
     )
-
-
-def _add_limit_flags(parser: ArgumentParser, without: Sequence[str] = ()) -> None:
-    limits = parser.add_argument_group("limits")
-    for name, (convert, text) in LIMIT_FLAGS.items():
-        if name not in without:
-            default = getattr(Limits, name)
-            limits.add_argument(as_flag(name), metavar="N", type=convert, help=f"{text} (default: {default:,.0f})")

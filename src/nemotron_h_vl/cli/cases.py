@@ -3,7 +3,7 @@
 import base64
 from pathlib import Path
 
-from nemotron_h_vl.documents.client import JsonObject
+from nemotron_h_vl.client.openai import JsonObject
 from nemotron_h_vl.media.files import MediaFile, is_url
 from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits, positive_integer

@@ -18,6 +18,10 @@ def count(text: str) -> float:
     return _number(text, int, lambda value: value >= 1, "an integer of 1 or more")
 
 
+def count_from_zero(text: str) -> float:
+    return _number(text, int, lambda value: value >= 0, "an integer of 0 or more")
+
+
 def amount(text: str) -> float:
     return _number(text, float, lambda value: 0 < value < math.inf, "a number above 0")
 

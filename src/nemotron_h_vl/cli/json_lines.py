@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from nemotron_h_vl.documents.client import JsonObject
+from nemotron_h_vl.client.openai import JsonObject
 
 
 def read_objects(path: Path) -> dict[int, JsonObject]:

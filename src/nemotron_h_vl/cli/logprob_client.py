@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nemotron_h_vl.documents.client import Client, JsonObject
+from nemotron_h_vl.client.openai import Client, JsonObject
 
 # The penalties are named because a server takes its defaults from the checkpoint.
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": True}

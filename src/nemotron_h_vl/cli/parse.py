@@ -8,8 +8,9 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from nemotron_h_vl.checkpoints.loading import ParseCheckpoint
-from nemotron_h_vl.cli.arguments import DEFAULT_PARSE_MODEL, OWN_FILES, SERVER_FLAGS, Options, given
+from nemotron_h_vl.cli.arguments import OWN_FILES, Options, given
 from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
+from nemotron_h_vl.cli.parse_flags import DEFAULT_PARSE_MODEL, SERVER_FLAGS
 from nemotron_h_vl.cli.parse_job import Job
 from nemotron_h_vl.cli.parse_outputs import output_names
 from nemotron_h_vl.documents.parsers import ModelParser, Parser, ServerParser, parse_pages

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from nemotron_h_vl.cli.json_lines import read_objects
-from nemotron_h_vl.documents.client import JsonObject
+from nemotron_h_vl.client.openai import JsonObject
 
 Candidate = tuple[int, float, str]  # a token's id, log-probability and text
 

@@ -17,7 +17,7 @@ from nemotron_h_vl.cli.json_lines import read_objects
 from nemotron_h_vl.cli.models import LESS_INPUT
 from nemotron_h_vl.cli.output import USER_ERRORS, describe, report
 from nemotron_h_vl.cli.records import Candidate, Record
-from nemotron_h_vl.documents.client import JsonObject
+from nemotron_h_vl.client.openai import JsonObject
 from nemotron_h_vl.layers.pruning import count_kept
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor

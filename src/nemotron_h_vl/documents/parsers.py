@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
-from nemotron_h_vl.documents.client import Client, JsonObject
+from nemotron_h_vl.client.openai import Client, JsonObject
+from nemotron_h_vl.client.retries import DEFAULT_RETRIES
 from nemotron_h_vl.documents.document import Document, Page, describe_loss
 from nemotron_h_vl.documents.page_files import PageFile, PageSource, name_of, open_pages
 from nemotron_h_vl.media.limits import check_switch, file_limits, positive_integer, positive_number
@@ -145,12 +146,13 @@ class ServerParser(Parser):
         max_new_tokens: int | None = None,
         concurrency: int = 8,
         timeout: float = 600,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         self._concurrency = positive_integer("concurrency", concurrency)
         self._options: JsonObject = dict(SERVER_DECODING)
         if max_new_tokens is not None:
             self._options["max_tokens"] = positive_integer("max_new_tokens", max_new_tokens)
-        self._client = Client(url, served_model_name, positive_number("timeout", timeout))
+        self._client = Client(url, served_model_name, positive_number("timeout", timeout), retries)
 
     def _transcribe(self, image: Image.Image) -> Transcript:
         content = [

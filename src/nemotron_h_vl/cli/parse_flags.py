@@ -1,0 +1,74 @@
+"""The flags of `parse`. Nothing here imports torch, so that --help is quick."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
+
+from nemotron_h_vl.checkpoints.published import PARSE
+from nemotron_h_vl.cli.flag_values import amount, count, page_ranges
+from nemotron_h_vl.cli.output import as_flag
+from nemotron_h_vl.cli.shared_flags import (
+    SERVED_MODEL_HELP,
+    add_device_flags,
+    add_limit_flags,
+    add_retries_flag,
+    add_revision_flag,
+)
+
+DEFAULT_PARSE_MODEL = PARSE
+
+# The flags of `parse` that hold only without --server, and only with it.
+LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "break_loops")
+SERVER_FLAGS = ("served_model_name", "concurrency", "timeout", "retries")
+
+
+def add_parse_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="+", help="a PDF, a TIFF or an image; a path or a URL")
+    parser.add_argument(
+        "--output", metavar="FOLDER", type=Path, default=Path(), help="where to write (default: the working directory)"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("markdown", "html", "json", "csv"),
+        action="append",
+        help="repeat it for several; csv writes the tables (default: markdown)",
+    )
+    parser.add_argument("--draw", action="store_true", help="also save each page with its boxes")
+    parser.add_argument("--pages", type=page_ranges, help="such as 1,4-6,9- (default: all)")
+    parser.add_argument("--dpi", metavar="N", type=amount, help="resolution of a PDF's pages (default: 150)")
+    parser.add_argument("--max-new-tokens", metavar="N", type=count, help="for one page (default: the model's)")
+    parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+
+    local = parser.add_argument_group("on this machine")
+    local.add_argument(
+        "--model", metavar="NAME_OR_FOLDER", help=f"a repo id or a folder (default: {DEFAULT_PARSE_MODEL})"
+    )
+    add_revision_flag(local)
+    add_device_flags(local, default_dtype="chosen for the device")
+    local.add_argument(
+        "--mtp",
+        action=BooleanOptionalAction,
+        help="speculative decoding with the model's MTP head (default: where that is faster)",
+    )
+    local.add_argument("--break-loops", action="store_true", default=None, help="end a block that repeats itself")
+
+    server = parser.add_argument_group("on a vLLM server")
+    server.add_argument("--server", metavar="URL", help="such as http://localhost:8000/v1")
+    server.add_argument("--served-model-name", metavar="NAME", help=SERVED_MODEL_HELP)
+    server.add_argument("--concurrency", metavar="N", type=count, help="pages at once (default: 8)")
+    server.add_argument("--timeout", metavar="SECONDS", type=amount, help="for one page (default: 600)")
+    add_retries_flag(server)
+    add_limit_flags(parser, without=["max_total_tiles", "max_prompt_tokens"])
+
+
+def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
+    if args.server is None:
+        misplaced = SERVER_FLAGS
+        complaint = "needs --server"
+    else:
+        misplaced = LOCAL_FLAGS
+        complaint = "is for a local model, and not for --server"
+    for name in misplaced:
+        value = getattr(args, name)
+        if value is not None:
+            as_typed = as_flag(f"no_{name}" if value is False else name)
+            parser.error(f"{as_typed} {complaint}")
