@@ -20,7 +20,7 @@ TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 SDIST_TOOLS = ("setuptools>=77.0.3,<81", "setuptools-scm", "setuptools-rust", "wheel")
 FOR_GPUS = re.compile("torch|pynv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instantt|quack|tokenspeed|humming", re.I)
 SOURCES = ("cpu_attn", "torch_bindings", "mamba_cpu", "utils", "spec_decode_utils", "cpu_isa", "sampling_kernels")
-SOURCES += ("activation", "layernorm", "pos_encoding")
+SOURCES += ("activation", "layernorm", "pos_encoding", "cpu_fused_moe")
 COMPILER = ("g++", "-std=gnu++20", "-O1", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-w")
 MACROS = ("NDEBUG", "VLLM_CPU_EXTENSION", "VLLM_NUMA_DISABLED", "TORCH_EXTENSION_NAME=_C", "Py_LIMITED_API=3")
 
@@ -65,7 +65,7 @@ def link(parts, library):
 
 
 def write_refusals(library, path):
-    """The bindings name kernels that were left out (oneDNN, MoE, quantisation). Each becomes a function that throws."""
+    """The bindings name kernels that were left out (oneDNN, quantisation). Each becomes a function that throws."""
     report = subprocess.run(["ldd", "-r", library], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
     lines = [
         f'void absent{index}() asm("{name}"); void absent{index}() {{ throw std::runtime_error("not built: {name}"); }}'
