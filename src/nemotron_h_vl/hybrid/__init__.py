@@ -1,1 +1,1 @@
-"""The NemotronH language model: Mamba-2, attention and MLP layers."""
+"""The NemotronH language model: Mamba-2, attention, MLP and expert layers."""

@@ -1,4 +1,4 @@
-"""The NemotronH language model: a stack of Mamba-2, attention and MLP layers, with no position encoding."""
+"""The NemotronH language model: a stack of Mamba-2, attention, MLP and expert layers, with no position encoding."""
 
 from typing import Any, Unpack
 
@@ -12,11 +12,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from nemotron_h_vl.decoding.graph_slot import CapturableDecoder
 from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.hf.distributed import is_sharded
-from nemotron_h_vl.hf.modules import attention_implementation, make_activation, option_or
+from nemotron_h_vl.hf.modules import attention_implementation, option_or
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
+from nemotron_h_vl.hybrid.experts import ExpertMixer, Router
 from nemotron_h_vl.hybrid.generation import HybridGenerationMixin
 from nemotron_h_vl.hybrid.mamba import CausalConv1d, MambaMixer
+from nemotron_h_vl.hybrid.mlp import MLP
 from nemotron_h_vl.layers.batch_layout import BatchLayout
 from nemotron_h_vl.layers.cache import DecoderCache, LayerCache, given_cache, until_result_is_given
 from nemotron_h_vl.layers.causal_attention import CausalAttention
@@ -48,19 +50,12 @@ class AttentionMixer(CausalAttention):
         return output
 
 
-class MLPMixer(nn.Module):
+class MLPMixer(MLP):
     def __init__(self, config: NemotronHConfig) -> None:
-        super().__init__()
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
-        self.activation = make_activation(config.mlp_hidden_act)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
-
-    def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
-        output: Tensor = self.down_proj(self.activation(self.up_proj(hidden)))
-        return output
+        super().__init__(config, config.hidden_size, config.intermediate_size)
 
 
-MIXERS = {"M": MambaMixer, "*": AttentionMixer, "-": MLPMixer}
+MIXERS = {"M": MambaMixer, "*": AttentionMixer, "-": MLPMixer, "E": ExpertMixer}
 
 
 class NemotronHBlock(GradientCheckpointingLayer):
@@ -74,6 +69,20 @@ class NemotronHBlock(GradientCheckpointingLayer):
         return hidden + update
 
 
+class DraftHead(nn.Module):
+    """The weights for multi-token prediction. They are never run or trained here, but saved for engines that draft."""
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__()
+        size = config.hidden_size
+        self.layers = nn.ModuleList(NemotronHBlock(config, kind) for kind in config.mtp_hybrid_override_pattern)
+        self.layers[0].enorm = RMSNorm(size, config.layer_norm_epsilon)
+        self.layers[0].hnorm = RMSNorm(size, config.layer_norm_epsilon)
+        self.layers[0].eh_proj = nn.Linear(2 * size, size, bias=False)
+        self.layers[-1].final_layernorm = RMSNorm(size, config.layer_norm_epsilon)
+        self.requires_grad_(False)
+
+
 class NemotronHPreTrainedModel(PreTrainedModel):
     config: NemotronHConfig
     base_model_prefix = "backbone"
@@ -83,7 +92,7 @@ class NemotronHPreTrainedModel(PreTrainedModel):
     _supports_flash_attn = True
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, MambaMixer | CausalConv1d):
+        if isinstance(module, MambaMixer | CausalConv1d | Router):
             module.reset_parameters()
         else:
             super()._init_weights(module)  # type: ignore[no-untyped-call]
@@ -203,6 +212,7 @@ class NemotronHForCausalLM(HybridGenerationMixin, NemotronHPreTrainedModel):
         super().__init__(config)
         self.backbone = NemotronHModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.mtp = DraftHead(config) if config.num_nextn_predict_layers else None
         self.post_init()  # type: ignore[no-untyped-call]
 
     @property

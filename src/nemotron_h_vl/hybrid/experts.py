@@ -1,0 +1,86 @@
+"""The mixture-of-experts layer: a router picks a few of many small MLPs for each token, beside one that all share."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
+from nemotron_h_vl.hybrid.mlp import MLP
+from nemotron_h_vl.layers.cache import LayerCache
+from nemotron_h_vl.layers.span import Span
+
+
+class Router(nn.Module):
+    """Not an `nn.Linear`, so that quantisers and LoRA's "all-linear" leave it alone."""
+
+    e_score_correction_bias: Tensor
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(config.n_routed_experts, config.hidden_size))
+        self.register_buffer("e_score_correction_bias", torch.zeros(config.n_routed_experts, dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight, std=self.config.initializer_range)
+        init.zeros_(self.e_score_correction_bias)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x (tokens, hidden size) -> each token's experts, and their weights in float32: both (tokens, chosen)."""
+        config = self.config
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            scores = F.linear(x.to(dtype), self.weight.to(dtype)).sigmoid()
+        chosen = (scores + self.e_score_correction_bias).topk(config.num_experts_per_tok, sorted=False).indices
+        weights = scores.gather(1, chosen)
+        if config.norm_topk_prob:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return chosen, weights * config.routed_scaling_factor
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The bias changes device, but not dtype. At values up to 42, bfloat16 would choose other experts."""
+        bias = self.e_score_correction_bias
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.e_score_correction_bias.dtype != bias.dtype:
+            self.e_score_correction_bias = bias.to(self.e_score_correction_bias.device)
+        return self
+
+
+class ExpertMixer(nn.Module):
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__()
+        width = config.moe_latent_size or config.hidden_size
+        self.gate = Router(config)
+        self.experts = nn.ModuleList(
+            MLP(config, width, config.moe_intermediate_size) for _ in range(config.n_routed_experts)
+        )
+        self.shared_experts = MLP(config, config.hidden_size, config.moe_shared_expert_intermediate_size)
+        self.fc1_latent_proj: nn.Module = nn.Identity()
+        self.fc2_latent_proj: nn.Module = nn.Identity()
+        if config.moe_latent_size:
+            self.fc1_latent_proj = nn.Linear(config.hidden_size, width, bias=config.mlp_bias)
+            self.fc2_latent_proj = nn.Linear(width, config.hidden_size, bias=config.mlp_bias)
+
+    def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
+        x = hidden.flatten(0, 1)
+        chosen, weights = self.gate(x)
+        routed = self._mix(self.fc1_latent_proj(x), chosen, weights)
+        output: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
+        return output.view_as(hidden)
+
+    def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Call each expert once, on the tokens that chose it, and sum the weighted results in float32."""
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
+        tokens_by_expert = (order // chosen.shape[1]).split(counts)
+        weights_by_expert = weights.flatten()[order, None].split(counts)
+        total = torch.zeros_like(x, dtype=weights.dtype)
+        for expert, tokens, shares in zip(self.experts, tokens_by_expert, weights_by_expert, strict=True):
+            # Training in several processes needs a gradient for every weight, if only of zeros.
+            if len(tokens) or torch.is_grad_enabled():
+                total.index_add_(0, tokens, expert(x[tokens]) * shares)
+        return total.to(x.dtype)
