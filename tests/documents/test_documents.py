@@ -1,64 +1,33 @@
 """From the model's text to blocks, tables and the written forms. Outputs are read back as a browser would read them."""
 
-import csv
-import io
 import json
 import random
 import re
 from collections import Counter
-from html.parser import HTMLParser
 
 import pytest
-from markdown_it import MarkdownIt
 from support import ROOT
+from support.written_documents import VIEWER, Shown, block, blocks, csv_rows, read, tabular, views
 
 from nemotron_h_vl.documents import Document, Page
 
 SAMPLE = ROOT / "tests" / "data" / "document_v1.json"
 RECORDED = ROOT.parent / "shared" / "published" / "parse-3.5" / "recorded_outputs.jsonl"
-VIEWER = MarkdownIt("commonmark", {"html": True}).enable(["table", "strikethrough"])  # it lets everything through
 KINDS = ["Text", "Title", "Section-header", "List-item", "Picture", "Formula", "Code", "Table", "Chart", "Footnote"]
 HARMLESS = {"p", "br", "sup", "sub", "em", "strong", "code", "pre", "ul", "ol", "li", "blockquote", "hr", "div", "span"}
-HARMLESS |= {"section", "table", "thead", "tbody", "tr", "td", "th", *(f"h{level}" for level in range(1, 7))}
-
-
-class Shown(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.text, self.tags, self.attributes = "", [], []
-        self.feed(html.partition("<body>")[2].rpartition("</body>")[0] if html.startswith("<!DOCTYPE") else html)
-        self.close()
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def block(body, kind="Text", box=(0.1, 0.2, 0.3, 0.4)):
-    return "<x_{}><y_{}>{}<x_{}><y_{}><class_{}>".format(*box[:2], body, *box[2:], kind)
-
-
-def tabular(*rows, columns="ccc"):
-    return f"\\begin{{tabular}}{{{columns}}}\n" + "".join(f"{row}\\\\\n" for row in rows) + "\\end{tabular}"
-
-
-def read(output, **options):
-    return Document(pages=(Page.from_output(output, 1000, 2000, **options),))
-
-
-def blocks(output, **options):
-    return read(output, **options).pages[0].blocks
-
-
-def views(document):
-    return Shown(document.to_html()), Shown(VIEWER.render(document.to_markdown()))
-
-
-def csv_rows(table):
-    return list(csv.reader(io.StringIO(table.to_csv())))
+HARMLESS |= {
+    "u",
+    "s",
+    "del",
+    "section",
+    "table",
+    "thead",
+    "tbody",
+    "tr",
+    "td",
+    "th",
+    *(f"h{level}" for level in range(1, 7)),
+}
 
 
 def test_the_recorded_outputs():
@@ -138,7 +107,7 @@ def test_clean_up(output, texts):
         (r"\[E=mc^2\] (1)", "Formula", "$$E=mc^2$$ (1)", r'<span class="math">\[E=mc^2\]</span> (1)'),
         (r"\[1\] has \[b\,c\]", "Text", r"[1] has $$b\,c$$", r'[1] has <span class="math">\[b\,c\]</span>'),
         ("**A**bc 是**的**", "Text", "**A**bc 是**的**", "<strong>A</strong>bc 是<strong>的</strong>"),
-        ("• a\n  • b", "List-item", "- a\n\n- b", '">b</li>'),
+        ("• a\n  • b", "List-item", "- a\n\n  - b", '">b</li>\n</ul></li>'),
         ("```py\nif a<b: *c*\n```", "Code", "```py\nif a<b: *c*\n```", "<pre><code>if a&lt;b: *c*</code></pre>"),
         ("• a\n7) b", "List-item", "- a\n\n7) b", '">7) b</li>\n</ul>'),
         ("", "Picture", "", '<div data-kind="Picture" data-box="100 400 300 800"></div>'),
@@ -162,8 +131,8 @@ def test_a_class_decides_the_form(body, kind, markdown, html):
         (tabular(r"\multirow{2}*{a} & b \\[2pt] \cmidrule(lr){1-2} & c"), [["a", "b"], ["", "c"]]),
         (tabular(r"\thead{a \\ b} & c<br>d & " + tabular("e", "f", columns="@{}c@{}")), [["a\nb", "c\nd", "e\nf"]]),
         (
-            tabular(r"$\frac{\alpha}{b}$ & \odd{a b} & 1 \pm 2\textbackslash{}n"),
-            [[r"$\frac{\alpha}{b}$", r"\odd{a b}", "1 ± 2\\n"]],
+            tabular(r"$\frac{\alpha}{b}$ & {a b} & 1 \pm 2\textbackslash{}n"),
+            [[r"$\frac{\alpha}{b}$", "a b", "1 ± 2\\n"]],
         ),
         (tabular(r"\multirow{2}{*}{a} & b & c", "d & e"), [["a", "b", "c"], ["", "d", "e"]]),
         (tabular(r"\multirow{9}{*}{a} & b", "c & d"), [["a", "b"], ["c", "d"]]),
@@ -254,7 +223,7 @@ ACTIVE_CONTENT = [
 ]
 ACTIVE_CONTENT += ["<sup onclick=a>", "<!-- a -->", "[a]: b", "[a]", "</pre>", "&lt;", '">']
 MARKUP = [*"`*_$|\\&[](){}<>#-=~%: ", "\n", "\n\n", "    ", "```", "~~~", "$$", "**", r"\(", r"\)", "\\\\", "1. ", "- "]
-MARKUP += [r"\[", r"\]", r"\,", r"\textbf{"]
+MARKUP += [r"\[", r"\]", r"\,", r"\textbf{", "~~", "****", "<u>", "</u>", r"\sout{", "<tbc>", "• ", "\n  - "]
 MARKUP += ["<br>", "<sup>", "</sup>", "\r", "|---|", r"\mbox{", r"\multirow{2}{*}", r"\multicolumn{2}{c}", r"\hline "]
 
 

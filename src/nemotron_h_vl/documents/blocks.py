@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from nemotron_h_vl.documents.table_syntax import TABLE, read_table
+from nemotron_h_vl.documents.table_syntax import read_tables, unknown_commands
 from nemotron_h_vl.documents.tables import Table
 
 Box = tuple[int, int, int, int]
-Problem = Literal["unparsed", "cut_off"]
+Problem = Literal["unparsed", "cut_off", "unknown_command"]
 
 KINDS = (
     "Text",
@@ -37,9 +37,12 @@ BLOCK = re.compile(FIRST_CORNER + BODY + SECOND_CORNER + CLASS, re.DOTALL)
 STUB = re.compile(rf"^{SECOND_CORNER}{CLASS}\s*\Z", re.MULTILINE)  # the end of a block, with nothing before it
 PROMPT_AND_END = re.compile(r"\A(?:</?s>|<pad>|<(?:predict|output)_\w+>)+|</s>(?:<pad>)*\Z")
 
-MARKERS = re.compile(r"<tbc>|\\<\|unk\|\\>|\\unknown(?![A-Za-z])")  # "to be continued", and an unreadable character
+TO_BE_CONTINUED = "<tbc>"
+MARKERS = re.compile(rf"{TO_BE_CONTINUED}|\\<\|unk\|\\>|\\unknown(?![A-Za-z])")  # the others: an unreadable character
+BULLET_SIGN = r"[•◦▪▫●○‣∙](?![ \t]*[•◦▪▫●○‣∙])"  # several in a row hide digits, or are a rating
 # A box may be a checkbox, so it stays in its item's text.
-BULLET = re.compile(r"^([ \t]*)(?:[•◦▪▫●○‣∙][ \t]*|[*·\u2013-][ \t]+|(?=[■□]))", re.MULTILINE)
+BULLET = re.compile(rf"^([ \t]*)(?:{BULLET_SIGN}[ \t]*|[*·\u2013-][ \t]+|(?=[■□]))", re.MULTILINE)
+INDENT = re.compile(r"\n*( {2,}|\t+)")
 SOFT_HYPHEN = re.compile(r"(?<=[^\W\d_])\xad(?=[^\W\d_])")
 CODE_OR_MATH = re.compile(r"[`$]|\\[(\[]")
 LITERAL_KINDS = ("Code", "Formula")
@@ -54,11 +57,13 @@ class Block:
     text: str
     table: Table | None = None
     problem: Problem | None = None
+    more_tables: tuple[Table, ...] = ()
+    is_continued: bool = False
 
     @property
     def tables(self) -> tuple[Table, ...]:
         """`table` and any that follow it, as a chart has one for each panel."""
-        return (self.table,) if self.table else ()
+        return (self.table, *self.more_tables) if self.table else ()
 
 
 def read_blocks(output: str, width: int, height: int, cut_off: bool) -> tuple[Block, ...]:
@@ -92,15 +97,16 @@ def _read_block(match: re.Match[str], width: int, height: int) -> Block:
     kind = match["kind"]
     box = _read_box(match, width, height)
     text = _clean(kind, match["body"])
-    table_source = None if kind in LITERAL_KINDS else TABLE.search(text)
-    if table_source:
-        try:
-            return Block(kind=kind, box=box, text=text, table=read_table(table_source[0]))
-        except ValueError:
-            return Block(kind=kind, box=box, text=text, problem="unparsed")
+    try:
+        tables = () if kind in LITERAL_KINDS else read_tables(text)
+    except ValueError:
+        return Block(kind=kind, box=box, text=text, problem="unparsed")
+    if tables:
+        problem: Problem | None = "unknown_command" if unknown_commands(tables) else None
+        return Block(kind=kind, box=box, text=text, table=tables[0], more_tables=tables[1:], problem=problem)
     if kind == "Table" and text:
         return Block(kind=kind, box=box, text=text, problem="unparsed")
-    return Block(kind=kind, box=box, text=text)
+    return Block(kind=kind, box=box, text=text, is_continued=match["body"].rstrip().endswith(TO_BE_CONTINUED))
 
 
 def _read_box(match: re.Match[str], width: int, height: int) -> Box:
@@ -116,9 +122,12 @@ def _to_pixels(coordinate: str, size: int) -> int:
 
 def _clean(kind: str, body: str) -> str:
     if kind == "Code":
-        return body.removesuffix("<tbc>").strip("\n")  # the first line's indentation counts
+        return body.removesuffix(TO_BE_CONTINUED).strip("\n")  # the first line's indentation counts
+    indent = INDENT.match(body)
     body = MARKERS.sub("", body).strip()
     if kind == "List-item":
+        if indent and body:  # the item is within another
+            body = indent[1] + body
         body = BULLET.sub(r"\1- ", body)
     if kind in LITERAL_KINDS or CODE_OR_MATH.search(body):
         return body

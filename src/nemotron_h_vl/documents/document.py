@@ -11,6 +11,8 @@ from nemotron_h_vl.documents.tables import Cell, Table
 
 FORMAT = "nemotron-h-vl document"
 FORMAT_VERSION = 1
+# Keys that were added within the version. The JSON has them only where they are set.
+OPTIONAL_KEYS = ("more_tables", "is_continued")
 
 Saved = dict[str, Any]  # a record as JSON gives it
 Record = TypeVar("Record", "Document", "Page", Block, Table, Cell)
@@ -50,7 +52,7 @@ class Document:
         return rendering.to_html(self.source, map(_content, self.pages), options)
 
     def to_json(self) -> str:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self, dict_factory=_without_unset_keys)}
         return json.dumps(content, ensure_ascii=False, indent=1) + "\n"
 
     @classmethod
@@ -87,6 +89,10 @@ def _content(page: Page) -> PageContent:
     return PageContent(page.number, page.width, page.height, page.blocks, describe_loss(page))
 
 
+def _without_unset_keys(items: list[tuple[str, Any]]) -> Saved:
+    return {key: value for key, value in items if value or key not in OPTIONAL_KEYS}
+
+
 def _restore_page(saved: Saved) -> Page:
     blocks = tuple(_restore_block(block) for block in saved["blocks"])
     return _restore(Page, saved, blocks=blocks)
@@ -95,7 +101,8 @@ def _restore_page(saved: Saved) -> Page:
 def _restore_block(saved: Saved) -> Block:
     table = _restore_table(saved["table"]) if saved["table"] else None
     box = tuple(saved["box"]) if saved["box"] else None
-    return _restore(Block, saved, box=box, table=table)
+    more_tables = tuple(_restore_table(each) for each in saved.get("more_tables", ()))
+    return _restore(Block, saved, box=box, table=table, more_tables=more_tables)
 
 
 def _restore_table(saved: Saved) -> Table:
@@ -105,6 +112,7 @@ def _restore_table(saved: Saved) -> Table:
 
 def _restore(kind: type[Record], saved: Saved, **restored_fields: object) -> Record:
     """Unknown keys are ignored, so that a later release can add some within a version."""
-    values = {field.name: saved[field.name] for field in fields(kind)}
+    names = [field.name for field in fields(kind) if field.name in saved or field.name not in OPTIONAL_KEYS]
+    values = {name: saved[name] for name in names}
     values.update(restored_fields)
     return kind(**values)

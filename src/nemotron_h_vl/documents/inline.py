@@ -1,7 +1,7 @@
 """The model's inline Markdown, as HTML, as plain text, or as Markdown that is safe to render.
 
-Whoever wrote the page chose its text, so little of it counts as markup: emphasis, code, math, and the tags sup, sub
-and br. Links, images, entities and other tags stay text.
+Whoever wrote the page chose its text, so little of it counts as markup: emphasis, strikethrough, code, math, and the
+tags sup, sub, u, del and br. Links, images, entities and other tags stay text.
 """
 
 import re
@@ -11,20 +11,35 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
+from nemotron_h_vl.documents import bold_runs
+
 # Single dollars follow Pandoc's rule, which leaves "$5 or $6" alone. A backtick could pair with one outside.
 # \[1\] is a citation with escaped brackets, so a display needs some sign of math.
 MATH = re.compile(
     r"\\\([^`]+?\\\)|\$\$[^`$]+\$\$|\$(?!\s)(?:[^`$\\]|\\[^`])+(?<!\s)\$(?!\d)"
     r"|(?<!\\)\\\[(?=(?:(?!\\\])[^`])*?(?:[=^+]|\\[a-zA-Z,;]))[^`]+?\\\]"
 )
+# Math, code and escaped signs, within which nothing is markup.
+VERBATIM = re.compile(rf"{MATH.pattern}|`[^`]*`|\\[^A-Za-z]")
+VERBATIM_OR_BOLD = re.compile(f"{VERBATIM.pattern}|{bold_runs.BOLD_RUNS.pattern}")
 LETTER = r"0-9A-Za-z\u00c0-\u052f"  # of scripts with spaces between words; in others, emphasis opens anywhere
 SCRIPT = re.compile(r"<(?P<tag>su[pb])>(?P<content>.*?)</(?P=tag)>")
+UNDERLINED_OR_STRUCK = re.compile(r"<(?P<tag>u|del)>(?P<content>.*?)</(?P=tag)>", re.DOTALL)
 BREAK = re.compile(r"<br ?/?>|\n")
 # 2*3*4 is a product, and not 234. The stars of 4111-****-1111 and ***-**-1234 hide digits.
 LITERAL_STARS = re.compile(rf"(?<=[{LETTER}])\*(?=[{LETTER}])|\*{{4,}}|\*+(?:[-./]\*+)+(?=[-./]\d)")
 OPERATOR = re.compile(rf"(?<=[{LETTER})\]])\*+(?=[{LETTER}(\[])")  # as in x**2, unless it ends emphasis
+LITERAL_TILDES = re.compile("~{3,}")  # a rule, and in Markdown a fence
 # The type of token that each pattern gives, in the order in which they are tried.
-OWN_SYNTAX = (("math", MATH), ("script", SCRIPT), ("break", BREAK), ("text", LITERAL_STARS), ("text", OPERATOR))
+OWN_SYNTAX = (
+    ("math", MATH),
+    ("script", SCRIPT),
+    ("tagged", UNDERLINED_OR_STRUCK),
+    ("break", BREAK),
+    ("text", LITERAL_STARS),
+    ("text", LITERAL_TILDES),
+    ("text", OPERATOR),
+)
 
 MARKUP_IN_TEXT = re.compile(r"[\\`*~$]|(?<![^\W_])_|_(?![^\W_])|\](?=\()|&(?=#?\w+;)|:(?=//)|(?<=[wW]{3})\.")
 MARKUP_IN_MATH = re.compile(r"<(?! )|\](?=\()|&(?=#?\w+;)|:(?=//)|[wW]{3}(?=\.)")
@@ -73,10 +88,14 @@ def _html_token(token: Token) -> str:
             return f'<span class="math">{escape(token.content)}</span>'
         case "code_inline":
             return f"<code>{escape(token.content)}</code>"
-        case "script":
+        case "script" | "tagged":
             return f"<{token.tag}>{to_html(token.content)}</{token.tag}>"
         case "break" | "hardbreak":
             return "<br>"
+        case "s_open":
+            return "<del>"
+        case "s_close":
+            return "</del>"
         case _:  # emphasis opens or closes
             return f"<{token.tag}>" if token.nesting > 0 else f"</{token.tag}>"
 
@@ -89,6 +108,8 @@ def _plain_token(token: Token, following: str) -> str:
             if SCRIPT_WITH_CLEAR_END.match(f"{script}\0{following}"):
                 return sign + script
             return f"{sign}({script})"
+        case "tagged":
+            return to_plain(token.content)
         case "break" | "hardbreak":
             return "\n"
         case _:
@@ -110,7 +131,7 @@ def _markdown_token(token: Token) -> str:
         case "code_inline":
             gap = " " if "`" in token.content else ""
             return f"{token.markup}{gap}{token.content}{gap}{token.markup}"
-        case "script":
+        case "script" | "tagged":
             return f"<{token.tag}>{to_markdown_line(token.content)}</{token.tag}>"
         case "break" | "hardbreak":
             return "\n"
@@ -141,7 +162,7 @@ def _read_own_syntax(state: StateInline, silent: bool) -> bool:
 
 
 def _push_token(state: StateInline, token_type: str, found: re.Match[str]) -> None:
-    if token_type == "script":
+    if token_type in ("script", "tagged"):
         # Its content is read apart, so that the stars of two footnote marks do not pair up.
         token = state.push(token_type, found["tag"], 0)
         token.content = found["content"]
@@ -162,9 +183,11 @@ def _is_in_emphasis(state: StateInline) -> bool:
     return depth > 0
 
 
-PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "escape"])
+PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "escape", "strikethrough"])
 PARSER.inline.ruler.before("escape", "own_syntax", _read_own_syntax)
 
 
 def _tokens(text: str) -> list[Token]:
+    if "****" in text:
+        text = VERBATIM_OR_BOLD.sub(lambda found: bold_runs.separate(found) if found["runs"] else found[0], text)
     return PARSER.parseInline(text)[0].children or []

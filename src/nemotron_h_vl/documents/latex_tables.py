@@ -7,7 +7,7 @@ structure, and text is cut from the source, where a command that is not known he
 import re
 from dataclasses import dataclass
 
-from pylatexenc import latex2text, macrospec
+from pylatexenc import macrospec
 from pylatexenc.latexwalker import (
     LatexEnvironmentNode,
     LatexGroupNode,
@@ -19,38 +19,23 @@ from pylatexenc.latexwalker import (
 )
 
 from nemotron_h_vl.documents import inline
+from nemotron_h_vl.documents.latex_commands import (
+    BREAKS,
+    DECLARATIONS,
+    EMPHASIS,
+    RULES,
+    SPACES,
+    TAGS,
+    WRAPPERS,
+    symbol_of,
+)
 from nemotron_h_vl.documents.table_layout import unplaced_cell
 from nemotron_h_vl.documents.tables import Cell
 
 CellNodes = list[LatexNode]
 
-# Each command's arguments, as [ for an optional one and { for a required one.
-RULES = {
-    "hline": "",
-    "toprule": "",
-    "midrule": "",
-    "bottomrule": "",
-    "cline": "{",
-    "cmidrule": "[{",
-    "addlinespace": "",
-}
-# The last argument of these is content, and any others are layout.
-WRAPPERS = {
-    "multicolumn": "{{{",
-    "multirow": "[{[{[{",
-    "thead": "[{",
-    "makecell": "[{",
-    "shortstack": "[{",
-    "mbox": "{",
-    "text": "{",
-    "textbf": "{",
-    "textit": "{",
-    "emph": "{",
-}
-EMPHASIS = {"textbf": "**", "textit": "*", "emph": "*"}
-SPACES = {",": " ", ";": " ", ":": " ", " ": " ", "!": ""}
 LINE_BREAK = "\\"  # the name of the command \\
-MARKDOWN_SIGNS = "\\*_`$<"
+MARKDOWN_SIGNS = "\\*_`$<~"
 
 # The gap after a row, and the trim of a rule. The parser would take any [1] that opens a row for the first.
 GAP_OR_TRIM = re.compile(
@@ -59,7 +44,6 @@ GAP_OR_TRIM = re.compile(
 BARE_WIDTH = re.compile(r"(\\multirow\{\d+\})\*")
 # What an argument that is thrown away may hold: alignments, widths and counts.
 LAYOUT = re.compile(r"(?:[lcrtbpmXS|@*!=\s\d.{}\[\]-]|e[mx]|in|\\[a-z]*width)*")
-SYMBOLS = latex2text.get_default_latex_context_db()
 COMMANDS = macrospec.LatexContextDb()
 COMMANDS.add_context_category(
     "tables",
@@ -157,22 +141,31 @@ class _CellWriter:
 
     def _write_node(self, node: LatexNode) -> str:
         command = _command(node)
-        if command == LINE_BREAK:
+        if command in BREAKS:
             return "<br>"
+        if command in DECLARATIONS:
+            return ""
         if command in SPACES:
             return SPACES[command]
         if command in WRAPPERS:
             return self._write_wrapper(node)
         if isinstance(node, LatexEnvironmentNode) and node.environmentname == "tabular":
             return self._write_inner_tabular(node)
-        if isinstance(node, LatexGroupNode) and not node.nodelist:  # {} ends a command's name
-            return ""
-        symbol = _symbol(command)
+        if isinstance(node, LatexGroupNode):
+            return self._write_group(node)
+        symbol = symbol_of(command)
         if symbol is None:
             return _text_of(self.source, node)  # LaTeX's \$, \%, \& and \_ are Markdown's too
         if symbol in MARKDOWN_SIGNS:
-            return "\\" + symbol
+            symbol = "\\" + symbol
         return symbol + str(node.macro_post_space)
+
+    def _write_group(self, group: LatexGroupNode) -> str:
+        """The braces stay, as they may be text, or hold the argument of an unknown command."""
+        if not group.nodelist:  # {} ends a command's name
+            return ""
+        text = "".join(self._write_node(node) for node in group.nodelist)
+        return text if _command(group.nodelist[0]) in DECLARATIONS else "{" + text + "}"
 
     def _write_wrapper(self, node: LatexMacroNode) -> str:
         command = _command(node)
@@ -191,6 +184,8 @@ class _CellWriter:
         if text and command in EMPHASIS and self.keep_emphasis:
             self.has_emphasis = True
             text = EMPHASIS[command] + text + EMPHASIS[command]
+        elif text and command in TAGS:
+            text = f"<{TAGS[command]}>{text}</{TAGS[command]}>"
         # A space inside the braces goes outside the stars, which must touch their text.
         braced = _text_of(self.source, content)
         if braced[1].isspace():
@@ -213,16 +208,6 @@ class _CellWriter:
             lines.append(" ".join(inner.write(nodes) for nodes in row))
         self.has_emphasis |= inner.has_emphasis
         return "<br>".join(lines)
-
-
-def _symbol(command: str) -> str | None:
-    r"""The character that a command such as \pm stands for."""
-    if not command.isalpha():
-        return None
-    replacement = getattr(SYMBOLS.get_macro_spec(command), "simplify_repl", None)
-    if isinstance(replacement, str) and len(replacement) == 1:
-        return replacement
-    return None
 
 
 def _check_layout(source: str, arguments: list[LatexNode | None]) -> None:

@@ -1,24 +1,25 @@
 """Blocks as Markdown and as HTML. A block's class decides its form, so "> 5 mg" in a paragraph is no quotation."""
 
 import re
+import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 from urllib.parse import quote
 
-from nemotron_h_vl.documents import inline
+from nemotron_h_vl.documents import charts, inline
 from nemotron_h_vl.documents.blocks import KINDS, Block
-from nemotron_h_vl.documents.table_syntax import TABLE
+from nemotron_h_vl.documents.continuations import join_continued
+from nemotron_h_vl.documents.formulas import latex_of
+from nemotron_h_vl.documents.lists import ListItem, is_list, nest_items
+from nemotron_h_vl.documents.table_syntax import TABLE, unknown_commands
 from nemotron_h_vl.documents.tables import Table
 
 HEADING_LEVELS = {"Title": 1, "Section-header": 2}
 NOTES = {"unparsed": "This output could not be parsed:", "cut_off": "This output is unfinished:"}
 FENCED = re.compile(r"```(?P<language>[\w+#-]*)\n(?P<code>(?:(?!```).)*?)\n?```", re.DOTALL)
-DISPLAY_MATH = re.compile(r"\$\$((?:(?!\$\$).)+)\$\$|\\\[((?:(?!\\\]).)+)\\\]", re.DOTALL)
-WORDS_IN_MATH = re.compile(r"\\(?:text[a-z]*|mbox)\{(?:[^{}]|\{[^{}]*\})*\}")  # which may hold math again
-LIST_MARK = re.compile(r"^[ \t]*(- |[0-9]{1,9}[.)] )", re.MULTILINE)
 BLANK_LINE = re.compile(r"\n\s*\n")
 STYLE = """body { font-family: sans-serif; line-height: 1.4; max-width: 60em; margin: 2em auto; padding: 0 1em }
 section + section { border-top: 1px solid #bbb; margin-top: 2em }
@@ -85,21 +86,18 @@ class Code(NamedTuple):
     text: str
 
 
-class ListItem(NamedTuple):
-    mark: str  # a bullet or a number with its space, or nothing
-    text: str
-
-
 def to_markdown(pages: Iterable[PageContent], options: RenderOptions | None = None) -> str:
     options = options or RenderOptions()
+    write_table = Table.to_html if options.html_tables else Table.to_markdown
     parts = []
-    for page in pages:
+    for page in _with_sentences_joined(pages, options):
         if options.mark_pages:
             parts.append(f"<!-- page {page.number:d} -->")
-        for block, picture in _passages(page, options):
-            if picture:
-                parts.append(f"![{inline.to_markdown_line(block.kind or '')}]({picture})")
-            parts += _markdown_parts(block, Table.to_html if options.html_tables else Table.to_markdown)
+        for passage in _passages(page, options):
+            if isinstance(passage, list):
+                parts += _markdown_list(passage)
+            else:
+                parts += [_markdown_picture(passage), *_markdown_parts(passage.block, write_table)]
         if page.note:
             parts.append(_markdown_note(page.note))
     return "\n".join(part + "\n" for part in parts if part)
@@ -107,15 +105,43 @@ def to_markdown(pages: Iterable[PageContent], options: RenderOptions | None = No
 
 def to_html(title: str, pages: Iterable[PageContent], options: RenderOptions | None = None) -> str:
     options = options or RenderOptions()
-    return _html_file(title, "\n".join(_html_section(page, options) for page in pages))
+    sections = [_html_section(page, options) for page in _with_sentences_joined(pages, options)]
+    return _html_file(title, "\n".join(sections))
 
 
-def _passages(page: PageContent, options: RenderOptions) -> list[Passage]:
-    passages = []
+def _with_sentences_joined(pages: Iterable[PageContent], options: RenderOptions) -> list[PageContent]:
+    """Across pages too, unless some text is missing between them, or their marks would then be wrong."""
+    runs: list[list[PageContent]] = []
+    for page in pages:
+        follows_on = runs and runs[-1][-1].number + 1 == page.number and not runs[-1][-1].note
+        if follows_on and not options.mark_pages:
+            runs[-1].append(page)
+        else:
+            runs.append([page])
+    joined = []
+    for run in runs:
+        blocks = iter(join_continued((block for page in run for block in page.blocks), options.keeps))
+        joined += [page._replace(blocks=list(islice(blocks, len(page.blocks)))) for page in run]
+    return joined
+
+
+def _passages(page: PageContent, options: RenderOptions) -> list[Passage | list[ListItem]]:
+    """The blocks that are kept. Neighbouring ones that hold items are one list."""
+    kept = []
     for index, block in enumerate(page.blocks):
         if options.keeps(block):
             path = options.pictures.get((page.number, index))
-            passages.append(Passage(block, quote(path) if path else None))
+            if path and is_list(block):  # the picture goes ahead of the list
+                kept += [Passage(replace(block, text=""), quote(path)), Passage(block, None)]
+            else:
+                kept.append(Passage(block, quote(path) if path else None))
+
+    passages: list[Passage | list[ListItem]] = []
+    for holds_items, group in groupby(kept, lambda passage: is_list(passage.block)):
+        if holds_items:
+            passages.append(nest_items((passage.block for passage in group), page.width))
+        else:
+            passages += group
     return passages
 
 
@@ -123,11 +149,8 @@ def _html_section(page: PageContent, options: RenderOptions) -> str:
     lines = []
     if options.mark_pages:
         lines.append(f'<p class="page-number">Page {page.number:d}</p>')
-    for is_list, group in groupby(_passages(page, options), lambda passage: _is_list(passage.block)):
-        if is_list:
-            lines += _html_list(passage.block for passage in group)
-        else:
-            lines += [_html_block(*passage) for passage in group]
+    for passage in _passages(page, options):
+        lines.append(_html_list(passage) if isinstance(passage, list) else _html_block(*passage))
     if page.note:
         lines.append(_html_note(page.note))
     content = "\n".join(lines)
@@ -140,21 +163,35 @@ def _html_file(title: str, body: str) -> str:
 
 
 def _markdown_parts(block: Block, write_table: Callable[[Table], str]) -> list[str]:
-    if block.problem:
+    if block.problem in NOTES:
         return [_markdown_note(NOTES[block.problem]), _markdown_code(Code("", block.text))]
     if not block.text:
         return []
     if block.kind == "Code":
         return [_markdown_code(_code(block))]
-    latex = _formula(block)
+    latex = latex_of(block)
     if latex:
         return [inline.safe_math(f"$${latex}$$")]
     heading = _heading(block)
     if heading:
         return [_markdown_heading(heading)]
-    if _is_list(block):
-        return [item.mark + inline.to_markdown_paragraph(item.text) for item in _list_items(block)]
-    return _prose(block, inline.to_markdown_paragraph, write_table)
+    return _prose(block, inline.to_markdown_paragraph, write_table, _markdown_note)
+
+
+def _markdown_picture(passage: Passage) -> str:
+    if not passage.picture:
+        return ""
+    return f"![{inline.to_markdown_line(passage.block.kind or '')}]({passage.picture})"
+
+
+def _markdown_list(items: Iterable[ListItem], indent: str = "") -> list[str]:
+    """An item's children line up with its text. Under one that is no item to Markdown, an indent would make code."""
+    parts = []
+    for item in items:
+        text = inline.to_markdown_paragraph(item.text)
+        parts.append(textwrap.indent(item.mark + text, indent))
+        parts += _markdown_list(item.children, indent + " " * len(item.mark) if text else indent)
+    return parts
 
 
 def _markdown_heading(heading: Heading) -> str:
@@ -185,35 +222,36 @@ def _html_block(block: Block, picture: str | None) -> str:
 
 
 def _html_parts(block: Block) -> list[str]:
-    if block.problem:
+    if block.problem in NOTES:
         return [_html_note(NOTES[block.problem]), f"<pre>{escape(block.text)}</pre>"]
     if block.kind == "Code":
         return [f"<pre><code>{escape(_code(block).text)}</code></pre>"]
-    latex = _formula(block)
+    latex = latex_of(block)
     if latex:
         return [f'<p class="math">\\[{escape(latex)}\\]</p>']
     heading = _heading(block)
     if heading:
         return [f"<h{heading.level}>{inline.to_html(heading.text)}</h{heading.level}>"]
-    return _prose(block, _html_paragraph, Table.to_html)
+    return _prose(block, _html_paragraph, Table.to_html, _html_note)
 
 
 def _html_paragraph(text: str) -> str:
     return f"<p>{inline.to_html(text)}</p>"
 
 
-def _html_list(blocks: Iterable[Block]) -> list[str]:
+def _html_list(items: Iterable[ListItem]) -> str:
     """An item's own label stays in its text, where a browser cannot renumber it."""
     lines = []
-    for block in blocks:
-        attributes = _html_attributes(block)
-        for item in _list_items(block):
-            text = inline.to_html(item.text)
-            if item.mark == "- ":
-                lines.append(f"<li{attributes}>{text}</li>")
-            else:
-                lines.append(f'<li class="labelled"{attributes}>{item.mark}{text}</li>')
-    return ["<ul>", *lines, "</ul>"]
+    for item in items:
+        attributes = _html_attributes(item.block)
+        content = inline.to_html(item.text)
+        if item.children:
+            content += "\n" + _html_list(item.children)
+        if item.mark == "- ":
+            lines.append(f"<li{attributes}>{content}</li>")
+        else:
+            lines.append(f'<li class="labelled"{attributes}>{item.mark}{content}</li>')
+    return "\n".join(["<ul>", *lines, "</ul>"])
 
 
 def _html_attributes(block: Block) -> str:
@@ -234,19 +272,6 @@ def _code(block: Block) -> Code:
     return Code("", block.text)
 
 
-def _formula(block: Block) -> str | None:
-    """The LaTeX of a block that is one formula. One that mixes words and math is prose."""
-    if block.kind != "Formula":
-        return None
-    display = DISPLAY_MATH.fullmatch(block.text)
-    if display:
-        return (display[1] or display[2]).strip()
-    outside_words = WORDS_IN_MATH.sub("", block.text)
-    if inline.MATH.search(outside_words) or DISPLAY_MATH.search(outside_words):
-        return None
-    return block.text
-
-
 def _heading(block: Block) -> Heading | None:
     """A level that the model wrote outranks that of the block's class."""
     if block.kind not in HEADING_LEVELS or block.table or not block.text:
@@ -257,31 +282,25 @@ def _heading(block: Block) -> Heading | None:
     return Heading(HEADING_LEVELS[block.kind], block.text)
 
 
-def _is_list(block: Block) -> bool:
-    return block.kind == "List-item" and bool(block.text) and not block.problem and not block.table
-
-
-def _list_items(block: Block) -> list[ListItem]:
-    unmarked, *marks_and_texts = LIST_MARK.split(block.text)
-    items = []
-    if unmarked.strip():
-        items.append(ListItem("", unmarked.strip()))
-    for mark, text in zip(marks_and_texts[::2], marks_and_texts[1::2], strict=True):
-        items.append(ListItem(mark, text.strip()))
-    return items
-
-
-def _prose(block: Block, write_paragraph: Callable[[str], str], write_table: Callable[[Table], str]) -> list[str]:
-    """The block's paragraphs, with its table in its place among them."""
+def _prose(
+    block: Block,
+    write_paragraph: Callable[[str], str],
+    write_table: Callable[[Table], str],
+    write_note: Callable[[str], str],
+) -> list[str]:
+    """The block's paragraphs, with its tables in their places among them."""
 
     def paragraphs(text: str) -> list[str]:
+        if charts.is_chart(block.kind, block.text):
+            text = charts.describe(text)
         return [write_paragraph(each.strip()) for each in BLANK_LINE.split(text) if each.strip()]
 
-    if not block.table:
-        return paragraphs(block.text)
-    table_source = TABLE.search(block.text)
-    if not table_source:
-        return paragraphs(block.text)
-    before = block.text[: table_source.start()]
-    after = block.text[table_source.end() :]
-    return [*paragraphs(before), write_table(block.table), *paragraphs(after)]
+    parts = []
+    if block.problem == "unknown_command":
+        commands = ", ".join(unknown_commands(block.tables))
+        parts.append(write_note(f"This table has LaTeX that was not understood: {commands}"))
+    position = 0
+    for table, source in zip(block.tables, TABLE.finditer(block.text), strict=False):
+        parts += [*paragraphs(block.text[position : source.start()]), write_table(table)]
+        position = source.end()
+    return parts + paragraphs(block.text[position:])

@@ -1,7 +1,9 @@
-"""Find and read a table: a LaTeX tabular, or the Markdown in a chart."""
+"""Find and read a block's tables: a LaTeX tabular, or the Markdown in a chart."""
 
 import re
+from collections.abc import Iterable
 
+from nemotron_h_vl.documents import inline
 from nemotron_h_vl.documents.latex_tables import read_tabular
 from nemotron_h_vl.documents.table_layout import lay_out, unplaced_cell
 from nemotron_h_vl.documents.tables import Cell, Table
@@ -9,11 +11,25 @@ from nemotron_h_vl.documents.tables import Cell, Table
 TABULAR = r"(?s:\\begin\{tabular\}(?:.*\\end\{tabular\}|.*))"
 PIPE_TABLE = r"^\|.*\n\|[ :]*-[-:| ]*$(?:\n\|.*)*"
 TABLE = re.compile(f"{TABULAR}|{PIPE_TABLE}", re.MULTILINE)
+COMMAND = re.compile(r"\\[A-Za-z]+")
 UNESCAPED_PIPE = re.compile(r"(?<!\\)\|")
 
 
-def read_table(source: str) -> Table:
-    """`source` is a match of `TABLE`. Raises ValueError where a table would lose some of it."""
+def read_tables(text: str) -> tuple[Table, ...]:
+    """One for each match of `TABLE`. Raises ValueError where a table would lose some of its source."""
+    return tuple(_read_table(source) for source in TABLE.findall(text))
+
+
+def unknown_commands(tables: Iterable[Table]) -> list[str]:
+    """The LaTeX commands that are left in the cells, outside math and code, each once."""
+    found = []
+    for table in tables:
+        for cell in table.cells:
+            found += COMMAND.findall(inline.VERBATIM.sub(" ", cell.markdown))
+    return list(dict.fromkeys(found))
+
+
+def _read_table(source: str) -> Table:
     try:
         rows = _read_pipe_table(source) if source.startswith("|") else read_tabular(source)
     except RecursionError as error:
