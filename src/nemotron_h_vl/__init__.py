@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nemotron_h_vl.chat.conversation import Conversation as Conversation
     from nemotron_h_vl.chat.replies import Reply as Reply
+    from nemotron_h_vl.chat.streaming import Delta as Delta
     from nemotron_h_vl.checkpoints.registration import register as register
     from nemotron_h_vl.hybrid.cache import NemotronHCache as NemotronHCache
     from nemotron_h_vl.nano.configuration_nemotron_h_vl import (
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "ChatCollator": "training.collator",
     "Conversation": "chat.conversation",
+    "Delta": "chat.streaming",
     "LORA_TARGETS": "training.collator",
     "NemotronHCache": "hybrid.cache",
     "NemotronH_Nano_VL_V2": "nano.modeling_nemotron_h_vl",

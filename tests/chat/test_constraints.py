@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 
 import jsonschema
 import pydantic
@@ -9,12 +10,12 @@ import pytest
 import torch
 from support import published_tokenizer
 from support.dictation import dictated
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TextIteratorStreamer
 
 from nemotron_h_vl import Conversation
 from nemotron_h_vl.chat import constraints as constraints_module
 from nemotron_h_vl.chat.constraints import Constraints
-from nemotron_h_vl.chat.streaming import ReplyStreamer
+from nemotron_h_vl.chat.streaming import ReplyStreamer, StopStringFound
 
 SCHEMA = {
     "type": "object",
@@ -113,10 +114,10 @@ def test_a_required_call_fits_its_tool(model, processor, choice):
         jsonschema.validate(function["arguments"], SCHEMA)
 
 
-def test_tool_choice_none_shows_no_tools_and_reads_no_calls(model, processor):
+def test_tool_choice_none_keeps_the_prompt_and_reads_no_calls(model, processor):
     reply = Conversation(model, processor, tools=TOOLS).ask("Hi", tool_choice="none", **dictated(processor, CALL))
     assert (reply.answer, reply.tool_calls) == (CALL, [])
-    assert reply.prompt_tokens == Conversation(model, processor).ask("Hi", max_new_tokens=1).prompt_tokens
+    assert reply.prompt_tokens == Conversation(model, processor, tools=TOOLS).ask("Hi", max_new_tokens=1).prompt_tokens
 
 
 def test_a_tag_inside_the_json_is_text(model, processor):
@@ -168,7 +169,7 @@ REFUSED = [
     ({"thinking_budget": -1}, "0 or more"),
     ({"tool_choice": "required"}, "no such tool"),
     ({"tool_choice": "always"}, "'auto', 'none'"),
-    ({"on_delta": print, "streamer": object()}, "only one"),
+    ({"stop": ["a", ""]}, "none of them empty"),
 ]
 
 
@@ -191,20 +192,41 @@ def test_only_a_grammar_needs_the_extra(model, processor, monkeypatch):
 def test_deltas_add_up_to_the_reply(processor):
     rng = random.Random(0)
     tokenizer = processor.tokenizer
-    constraints = Constraints(tokenizer, [tokenizer.convert_tokens_to_ids(END)])
     pieces = ["a", " ", "\n", "猫", "</think>", "</thi", "<", "<TOOLCALL>", "<TOOLCALL>[]</TOOLCALL>", "<TOOL"]
     for _ in range(300):
+        stop = rng.sample(["a ", "\n", "猫a", "<T", " <"], k=rng.choice([0, 0, 1, 2]))
+        constraints = Constraints(tokenizer, [tokenizer.convert_tokens_to_ids(END)], stop=stop)
         tokens = tokenizer.encode("".join(rng.choices(pieces, k=6)) + END, add_special_tokens=False)
         tokens = tokens[: rng.choice([None, -2])]
         thinking = rng.random() < 0.7
         deltas = []
         streamer = ReplyStreamer(constraints, thinking, deltas.append)
         streamer.put(torch.tensor([[1]]))
-        streamer.put(torch.tensor(tokens))
-        reply = constraints.read_reply(tokens, thinking, prompt_tokens=1)
+        with suppress(StopStringFound):
+            streamer.put(torch.tensor(tokens))
+        reply = constraints.read_reply(streamer.tokens, thinking, prompt_tokens=1)
         streamer.finish(reply)
         assert "".join(delta.reasoning for delta in deltas) == (reply.reasoning or "")
         assert "".join(delta.answer for delta in deltas) == reply.answer
+
+
+@pytest.mark.parametrize(
+    ("stop", "answer", "stopped_by", "written"),
+    [
+        ("b", "a", "b", "b c\n</think>\n\na b"),
+        (["c", "\n"], "a b", "\n", "b c\n</think>\n\na b\n"),
+        (["c", "b\nc"], "a", "b\nc", "b c\n</think>\n\na b\nc"),
+        ("cd", "a b\nc", None, f"b c\n</think>\n\na b\nc{END}"),
+    ],
+)
+def test_stop_ends_the_answer_at_once_and_spares_the_reasoning(model, processor, stop, answer, stopped_by, written):
+    streamer = TextIteratorStreamer(processor.tokenizer, skip_prompt=True, timeout=1)
+    options = dictated(processor, f"b c\n</think>\n\na b\nc{END}")
+    reply = Conversation(model, processor, think=True).ask("Hi", stop=stop, streamer=streamer, **options)
+    assert (reply.reasoning, reply.answer, reply.stopped_by) == ("b c", answer, stopped_by)
+    assert reply.finished == (stopped_by is None)
+    assert "".join(streamer) == written
+    assert reply.completion_tokens == len(processor.tokenizer.encode(written, add_special_tokens=False))
 
 
 def test_a_delta_comes_as_soon_as_it_is_certain(model, processor):

@@ -9,7 +9,14 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import get_json_schema
 
 from nemotron_h_vl.chat.grammars import Schema, answer_rules, read_response_format
-from nemotron_h_vl.chat.replies import TOOL_CALLS_START, Reply, ToolCall, split_reasoning, split_tool_calls
+from nemotron_h_vl.chat.replies import (
+    TOOL_CALLS_START,
+    Reply,
+    ToolCall,
+    partition_at_first,
+    split_reasoning,
+    split_tool_calls,
+)
 from nemotron_h_vl.chat.thinking_budget import ThinkingBudget
 from nemotron_h_vl.prompts.chat_templates import Tool
 
@@ -29,14 +36,17 @@ class Constraints:
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
+        stop: str | Sequence[str] = (),
     ) -> None:
         if thinking_budget is not None and (type(thinking_budget) is not int or thinking_budget < 0):
             raise ValueError(f"thinking_budget is a number of tokens, 0 or more, not {thinking_budget!r}.")
+        self.stop = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise ValueError(f"stop is a string or a list of strings, none of them empty; not {stop!r:.100}.")
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
         self.thinking_budget = thinking_budget
         self.schema = read_response_format(response_format)
-        self.tools = None if tool_choice == "none" else tools  # for the prompt
         self.may_call = tool_choice != "none" and (self.schema is None or bool(tools))
 
         functions = _choose_functions(tools or (), tool_choice)
@@ -65,11 +75,14 @@ class Constraints:
     def read_reply(self, tokens: Sequence[int], thinking: bool, prompt_tokens: int, reused_tokens: int = 0) -> Reply:
         """From a row's new tokens. What follows the end of the turn is padding."""
         length = next((index for index, token in enumerate(tokens) if token in self.stop_ids), len(tokens))
-        finished = length < len(tokens)
+        has_end_of_turn = length < len(tokens)
         reasoning, rest = split_reasoning(str(self.tokenizer.decode(list(tokens[:length]))), thinking)
+        rest, stopped_by, _ = partition_at_first(rest.lstrip(), self.stop)
+        finished = has_end_of_turn and not stopped_by
         answer, calls = self.split_tool_calls(rest)
         parsed = json.loads(answer) if self.schema is not None and finished and not calls else None
-        return Reply(answer, reasoning, calls, finished, prompt_tokens, reused_tokens, length + finished, parsed)
+        counts = (prompt_tokens, reused_tokens, length + has_end_of_turn)
+        return Reply(answer, reasoning, calls, finished, *counts, parsed, stopped_by or None)
 
     def split_tool_calls(self, text: str) -> tuple[str, list[ToolCall]]:
         """A tag inside one of the JSON's strings is text."""

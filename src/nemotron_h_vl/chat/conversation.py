@@ -11,11 +11,11 @@ from transformers import GenerationConfig, LogitsProcessorList
 from nemotron_h_vl.chat.constraints import Constraints
 from nemotron_h_vl.chat.kept_media import keep_media
 from nemotron_h_vl.chat.media_decoder import MediaDecoder
-from nemotron_h_vl.chat.prefix_cache import History, PrefixCache
+from nemotron_h_vl.chat.prefix_cache import CacheKeeper, History, PrefixCache
 from nemotron_h_vl.chat.reasoning import with_flag
 from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply
 from nemotron_h_vl.chat.saved_code import giving_cache_away, up_to_date
-from nemotron_h_vl.chat.streaming import Delta, ReplyStreamer
+from nemotron_h_vl.chat.streaming import Delta, ReplyStreamer, StopStringFound
 from nemotron_h_vl.hf.generation import choose_option
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.layers.pruning import check_pruning_rate
@@ -31,7 +31,7 @@ TURN_TOKEN = "<SPECIAL_11>"
 MAX_ANSWER_TOKENS = 1024
 MAX_THINKING_TOKENS = 16384
 PROCESSOR_OPTIONS = {*MEDIA_OPTIONS, "chat_template", "sanitize_control_tokens"}
-CONSTRAINT_OPTIONS = ("response_format", "thinking_budget", "tool_choice", "parallel_tool_calls")
+CONSTRAINT_OPTIONS = ("response_format", "thinking_budget", "tool_choice", "parallel_tool_calls", "stop")
 
 
 class Conversation:
@@ -52,6 +52,7 @@ class Conversation:
         *,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
+        _prefix_cache: CacheKeeper | None = None,
         **options: Any,
     ) -> None:
         misplaced = ", ".join(sorted(options.keys() - PROCESSOR_OPTIONS))
@@ -63,7 +64,7 @@ class Conversation:
         self.tools = tools
         self.think = think
         self.options = options
-        self._prefix_cache = PrefixCache()
+        self._prefix_cache = _prefix_cache or PrefixCache()
 
     def ask(
         self, content: str | Sequence[Part], *, images: Images = None, videos: Videos = None, **options: Any
@@ -92,7 +93,7 @@ class Conversation:
         on_delta: Callable[[Delta], object] | None = None,
         **options: Any,
     ) -> Reply:
-        self._check_options(options, is_streamed=on_delta is not None)
+        self._check_options(options)
         constraints = self._take_constraints(options)
         if think is None:
             think = self.think
@@ -101,7 +102,7 @@ class Conversation:
         processor = up_to_date(self.processor)
         decoder = MediaDecoder(processor, self.options)
         kept = keep_media([*self.messages, *added], decoder, self.options.get("video_metadata"))
-        ids = self._encode(processor, with_flag(kept.for_processor, think), constraints.tools)
+        ids = self._encode(processor, with_flag(kept.for_processor, think), self.tools)
         history = History(ids[: self._start_of_generation_prompt(ids)], kept.images, kept.videos, forward_options)
         cache, reused = self._prefix_cache.advance(self.model, history)
 
@@ -109,12 +110,15 @@ class Conversation:
         if options.get("assistant_model") is not None:  # which has no cache of the history
             options |= history.media()
         thinking = self._opens_reasoning(ids)
-        if on_delta is not None:
-            options["streamer"] = ReplyStreamer(constraints, thinking, on_delta)
-        tokens = self._generate(ids, copy.deepcopy(cache), thinking, constraints, options)
+        streamer = ReplyStreamer(constraints, thinking, on_delta, options.get("streamer"))
+        if on_delta is not None or constraints.stop:
+            options["streamer"] = streamer
+        try:
+            tokens = self._generate(ids, copy.deepcopy(cache), thinking, constraints, options)
+        except StopStringFound:
+            tokens = streamer.tokens
         reply = constraints.read_reply(tokens, thinking, prompt_tokens=len(ids), reused_tokens=reused)
-        if on_delta is not None:
-            options["streamer"].finish(reply)
+        streamer.finish(reply)
         self.messages[:] = [*kept.messages, reply.as_message()]
         return reply
 
@@ -127,9 +131,7 @@ class Conversation:
         given = {name: value for name, value in taken.items() if value is not None}
         return Constraints(self.processor.tokenizer, self._stop_ids(options), tools=self.tools, **given)
 
-    def _check_options(self, options: dict[str, Any], is_streamed: bool) -> None:
-        if is_streamed and options.get("streamer") is not None:
-            raise ValueError("on_delta takes the place of a streamer. Pass only one of them.")
+    def _check_options(self, options: dict[str, Any]) -> None:
         misplaced = ", ".join(sorted(options.keys() & MEDIA_OPTIONS))
         if misplaced:
             raise TypeError(f"{misplaced} holds for the whole conversation. Pass it to Conversation().")

@@ -1,7 +1,7 @@
 """Keep the cache of a conversation's history, so that a longer history costs only what it adds."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ class History(NamedTuple):
         videos = self.videos[len(prefix.videos) :]
         return History(self.ids[len(prefix.ids) :], images, videos, self.options)
 
+    def items(self) -> list[Tiled]:
+        return [*self.images, *self.videos]
+
     def media(self) -> dict[str, Tensor]:
         """As the processor returns them."""
         media = {}
@@ -39,6 +42,11 @@ class History(NamedTuple):
         if self.videos:
             media["pixel_values_videos"], media["video_num_frames"] = _join(self.videos)
         return media
+
+
+class CacheKeeper(Protocol):
+    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache | None, int]:
+        """A cache of `history`, which the caller must not change, and how many of its ids were cached already."""
 
 
 class Snapshot(NamedTuple):
@@ -54,22 +62,21 @@ class PrefixCache:
         self._snapshot: Snapshot | None = None
 
     def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache | None, int]:
-        """A cache of `history`, which the caller must not change, and how many of its ids were cached already."""
         # Let go of it first: the cache changes in place, and an error would leave it half changed.
         snapshot = self._snapshot
         self._snapshot = None
         if snapshot and history.starts_with(snapshot.history) and snapshot.model_state == model_state(model):
-            cache = _extend(snapshot.cache, model, history.after(snapshot.history))
+            cache = extend_cache(snapshot.cache, model, history.after(snapshot.history))
             self._snapshot = snapshot._replace(cache=cache, history=history)
             return cache, len(snapshot.history.ids)
 
         del snapshot  # the new cache may need its memory
-        cache = _extend(None, model, history)
+        cache = extend_cache(None, model, history)
         self._snapshot = Snapshot(cache, history, model_state(model))  # only now: layers set things up on first use
         return cache, 0
 
 
-def _extend(cache: NemotronHCache | None, model: NemotronH_Nano_VL_V2, new: History) -> NemotronHCache | None:
+def extend_cache(cache: NemotronHCache | None, model: NemotronH_Nano_VL_V2, new: History) -> NemotronHCache | None:
     """The model makes the cache: it may run the code of another release, which has a class of its own."""
     if not len(new.ids):
         return cache

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +27,7 @@ class Reply:
     reused_tokens: int  # those of the prompt that the last turn's cache covered
     completion_tokens: int = 0  # with the reasoning, and the token that ended the turn
     parsed: Any = None  # with a `response_format`, the value of an answer that was finished
+    stopped_by: str | None = None  # the string of `stop` that ended the answer
 
     def as_message(self) -> Message:
         message: Message = {"role": "assistant", "content": self.answer}
@@ -40,6 +42,14 @@ def begun_tag(text: str, tag: str) -> str:
     """The longest start of `tag`, short of the whole, that `text` ends with."""
     starts = (tag[:length] for length in range(min(len(tag) - 1, len(text)), 0, -1))
     return next((start for start in starts if text.endswith(start)), "")
+
+
+def partition_at_first(text: str, tags: Sequence[str]) -> tuple[str, str, str]:
+    """As `str.partition`, at whichever tag starts first."""
+    found = [tag for tag in tags if tag in text]
+    if not found:
+        return text, "", ""
+    return text.partition(min(found, key=text.index))
 
 
 def split_reasoning(text: str, thinking: bool) -> tuple[str | None, str]:
