@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from nemotron_h_vl.chat.streaming import Delta as Delta
     from nemotron_h_vl.checkpoints.registration import register as register
     from nemotron_h_vl.hybrid.cache import NemotronHCache as NemotronHCache
+    from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig as NemotronHConfig
+    from nemotron_h_vl.hybrid.modeling_nemotron_h import NemotronHForCausalLM as NemotronHForCausalLM
     from nemotron_h_vl.nano.configuration_nemotron_h_vl import (
         NemotronH_Nano_VL_V2_Config as NemotronH_Nano_VL_V2_Config,
     )
@@ -36,6 +38,8 @@ _MODULE_OF = {
     "Delta": "chat.streaming",
     "LORA_TARGETS": "training.collator",
     "NemotronHCache": "hybrid.cache",
+    "NemotronHConfig": "hybrid.configuration_nemotron_h",
+    "NemotronHForCausalLM": "hybrid.modeling_nemotron_h",
     "NemotronH_Nano_VL_V2": "nano.modeling_nemotron_h_vl",
     "NemotronH_Nano_VL_V2_Config": "nano.configuration_nemotron_h_vl",
     "NemotronNanoVLV2ImageProcessor": "nano.image_processing",

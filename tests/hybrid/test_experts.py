@@ -70,7 +70,7 @@ def test_a_step_reads_only_the_chosen_experts(model):
 
 
 def test_experts_that_no_token_chose_get_a_gradient_of_zeros(model):
-    model(text_ids(1, 2), labels=text_ids(1, 2)).loss.backward()
+    model.train()(text_ids(1, 2), labels=text_ids(1, 2)).loss.backward()
     experts = model.backbone.layers[1].mixer.experts
     assert sum(bool(expert.up_proj.weight.grad.any()) for expert in experts) == 3
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import save_file
-from support import checkpoints
+from support import checkpoints, text_checkpoints
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FP8 = torch.float8_e4m3fn
@@ -36,6 +36,23 @@ def make_export(algorithm):
         if owner.endswith(("k_proj", "v_proj")):
             tensors[f"{owner}.{owner[-6]}_scale"] = torch.tensor([0.0456])
     return tensors, plain
+
+
+def make_mixed_export(sizes):
+    """As Nano Omni's: the routed experts in NVFP4, and Mamba's and the shared experts' matrices in FP8.
+
+    Gives the tensors, their hf_quant_config.json, and a plain model with the same values.
+    """
+    plain, tensors, layers = text_checkpoints.make_model(sizes), {}, {}
+    for name, values in plain.state_dict().items():
+        tensors[name], owner = values.clone(), name.removesuffix(".weight")
+        if owner.startswith("backbone") and owner.endswith(("up_proj", "down_proj", "in_proj", "out_proj")):
+            algorithm = "NVFP4" if ".experts." in owner else "FP8"
+            layers[owner] = {"quant_algo": algorithm}
+            packed, decoded = quantize(values, algorithm)
+            tensors |= {f"{owner}.{key}": t for key, t in (packed | {"input_scale": torch.tensor(0.0123)}).items()}
+            values.copy_(decoded)
+    return tensors, {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}, plain
 
 
 def settings(algorithm):

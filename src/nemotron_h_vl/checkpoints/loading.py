@@ -34,7 +34,14 @@ from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig
 from nemotron_h_vl.parse.modeling_nemotron_parse import RadioMBartPrefixForCausalLM
 from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
 from nemotron_h_vl.quantization.headers import read_headers, tensor_names
-from nemotron_h_vl.quantization.modelopt import SETTINGS_FILE, declared_algorithm, is_another_library, read_settings
+from nemotron_h_vl.quantization.modelopt import (
+    MIXED,
+    SETTINGS_FILE,
+    declared_algorithm,
+    declared_layers,
+    is_another_library,
+    read_settings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -176,8 +183,11 @@ class Checkpoint(Generic[Config, Model, Processor]):
         in_config = getattr(self.config, "quantization_config", None)
         if is_another_library(in_config):
             return {}
-        algorithm = declared_algorithm(in_config, read_settings(self.source.find(SETTINGS_FILE)))
+        beside = read_settings(self.source.find(SETTINGS_FILE))
+        algorithm = declared_algorithm(in_config, beside)
         names = set(tensor_names(self.source.find))
+        if algorithm == MIXED and not names:
+            return declared_layers(in_config, beside)
         if algorithm and not names:
             return dict.fromkeys(projections(self._shapes), algorithm)
         scales = [name for name in names if name.endswith(".weight_scale")]

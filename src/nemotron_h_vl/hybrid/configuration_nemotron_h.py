@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from nemotron_h_vl.hf.configs import check_fixed, check_multiple
+from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.hybrid.layer_patterns import NAMES, agreed_pattern, check_pattern, pattern_of
 
 MAMBA_BACKENDS = ("auto", "cuda", "torch")
@@ -24,7 +25,7 @@ EXPERT_KEYS = (*EXPERT_SIZES, "moe_latent_size", "routed_scaling_factor", "norm_
 DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_hybrid_override_pattern")
 
 
-class NemotronHConfig(PreTrainedConfig):
+class NemotronHConfig(SavesCode, PreTrainedConfig):
     """A stack of Mamba-2 (`M`), attention (`*`), MLP (`-`) and expert (`E`) layers. The defaults are the 12B model's.
 
     The order may also be given as a list of names, `layers_block_type`. It is saved as `hybrid_override_pattern`.
@@ -90,7 +91,10 @@ class NemotronHConfig(PreTrainedConfig):
     time_step_floor: float = 1e-4
 
     def __post_init__(self, **kwargs: Any) -> None:
-        kwargs.pop("auto_map", None)  # names code in another repo
+        # The published classes have the names of ours, which saving writes. Code in another repo would be fetched.
+        named = kwargs.pop("auto_map", None) or {}
+        if named and not any("--" in reference for reference in named.values()):
+            self.auto_map = named
         self.head_dim = kwargs.pop("attention_head_dim", None) or self.head_dim
         self.time_step_limit = list(self.time_step_limit)
         self._read_patterns(kwargs)

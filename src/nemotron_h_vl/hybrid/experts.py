@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from nemotron_h_vl.hf.distributed import is_distributed
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.hybrid.mlp import MLP
 from nemotron_h_vl.layers.cache import LayerCache
 from nemotron_h_vl.layers.span import Span
+from nemotron_h_vl.ops.linear_cpu import fast_products
 
 
 class Router(nn.Module):
@@ -72,15 +74,26 @@ class ExpertMixer(nn.Module):
         output: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
         return output.view_as(hidden)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Call each expert once, on the tokens that chose it, and sum the weighted results in float32."""
+        """Sum the chosen experts' weighted results in float32. The host reads the choice, so this waits for a GPU."""
+        # Each weight needs a gradient, if only of zeros, and sharded processes have to make the same calls.
+        calls_all = self.training or is_distributed(self)
+        total = torch.zeros_like(x, dtype=weights.dtype)
+        if len(x) == 1 and not (calls_all or torch.is_grad_enabled()):
+            for index, weight in zip(chosen[0].tolist(), weights[0].tolist(), strict=True):
+                total.add_(self.experts[index](x), alpha=weight)
+            return total.to(x.dtype)
+
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
         tokens_by_expert = (order // chosen.shape[1]).split(counts)
         weights_by_expert = weights.flatten()[order, None].split(counts)
-        total = torch.zeros_like(x, dtype=weights.dtype)
-        for expert, tokens, shares in zip(self.experts, tokens_by_expert, weights_by_expert, strict=True):
-            # Training in several processes needs a gradient for every weight, if only of zeros.
-            if len(tokens) or torch.is_grad_enabled():
-                total.index_add_(0, tokens, expert(x[tokens]) * shares)
+        for index, count in enumerate(counts):
+            if count or calls_all:
+                tokens = tokens_by_expert[index]
+                inputs = x[tokens]
+                with fast_products(inputs):  # an expert gets few of a prompt's tokens, which suit another product
+                    outputs = self.experts[index](inputs)
+                total.index_add_(0, tokens, outputs * weights_by_expert[index])
         return total.to(x.dtype)

@@ -1,6 +1,6 @@
 """The NemotronH language model: a stack of Mamba-2, attention, MLP and expert layers, with no position encoding."""
 
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ from nemotron_h_vl.layers.stack import Runner, StackCall, run_eagerly
 from nemotron_h_vl.ops.linear_cpu import fast_products
 from nemotron_h_vl.ops.mamba_backends import select_ops
 from nemotron_h_vl.ops.mamba_native import rms_norm
+from nemotron_h_vl.quantization.loading import QuantizablePreTrainedModel
 
 
 class RMSNorm(nn.RMSNorm):
@@ -81,6 +82,11 @@ class DraftHead(nn.Module):
         self.layers[0].eh_proj = nn.Linear(2 * size, size, bias=False)
         self.layers[-1].final_layernorm = RMSNorm(size, config.layer_norm_epsilon)
         self.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        """Loading makes weights trainable, and so does adding adapters. DDP would wait for their gradients."""
+        self.requires_grad_(False)
+        return super().train(mode)
 
 
 class NemotronHPreTrainedModel(PreTrainedModel):
@@ -205,8 +211,12 @@ class NemotronHModel(CapturableDecoder, NemotronHPreTrainedModel):
             raise ValueError("output_attentions needs an input without padding or packing. Run one row at a time.")
 
 
-class NemotronHForCausalLM(HybridGenerationMixin, NemotronHPreTrainedModel):
+class NemotronHForCausalLM(HybridGenerationMixin, NemotronHPreTrainedModel, QuantizablePreTrainedModel):
+    """The language model of the multimodal models, and the whole of a text-only checkpoint."""
+
     config: NemotronHConfig
+    _not_quantized = ("lm_head", "mtp")
+    accepts_loss_kwargs = True  # makes Trainer pass num_items_in_batch
 
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__(config)
@@ -269,3 +279,6 @@ class NemotronHForCausalLM(HybridGenerationMixin, NemotronHPreTrainedModel):
         passed_on = {name: value for name, value in stack_output.items() if name != "last_hidden_state"}
         output = CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
         return output if option_or(return_dict, self.config.return_dict) else output.to_tuple()
+
+
+NemotronHForCausalLM.register_for_auto_class("AutoModelForCausalLM")  # type: ignore[no-untyped-call]

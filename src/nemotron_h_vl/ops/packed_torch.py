@@ -33,7 +33,7 @@ def input_gradient(gradient: Tensor, weight: Tensor, scale: Tensor, scale_2: Ten
     total = flat.new_zeros(())
     for rows, block in _decode_blocks(weight, scale, scale_2, flat):
         total = total + flat[:, rows] @ block
-    return total.view(*gradient.shape[:-1], -1).to(gradient.dtype)
+    return total.view(*gradient.shape[:-1], total.shape[1]).to(gradient.dtype)
 
 
 def _as_operand(x: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ from nemotron_h_vl.quantization.quantizer import request_quantizer
 
 Options = dict[str, Any]  # of `from_pretrained`
 
-# A Mamba layer's per-head values, which some checkpoints keep in float32 beside 16-bit matrices.
-PER_HEAD_TENSORS = (".A_log", ".D", ".dt_bias")
+# What some checkpoints keep in float32 beside 16-bit matrices: a Mamba layer's per-head values, and a router.
+SENSITIVE_TENSORS = (".A_log", ".D", ".dt_bias", ".gate.weight")
 HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 # The options that reading a config uses up, and that the model needs too.
 SHARED_OPTIONS = (*HUB_OPTIONS, "force_download", "trust_remote_code", "dtype", "torch_dtype")
@@ -98,12 +98,12 @@ class QuantizablePreTrainedModel(StrictPreTrainedModel):
 
 
 def _keep_float32(model: nn.Module, headers: Mapping[str, Header]) -> None:
-    """Widen the per-head parameters that a 16-bit checkpoint stores in float32."""
+    """Widen the sensitive parameters that a 16-bit checkpoint stores in float32."""
     if not any(header.dtype in ("BF16", "F16") for header in headers.values()):
         return
     in_float32 = {name for name, header in headers.items() if header.dtype == "F32"}
     for name, parameter in model.named_parameters():
-        if name in in_float32 and name.endswith(PER_HEAD_TENSORS):
+        if name in in_float32 and name.endswith(SENSITIVE_TENSORS):
             parameter.data = parameter.data.float()
 
 

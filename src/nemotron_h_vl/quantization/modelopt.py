@@ -16,6 +16,7 @@ SETTINGS_FILE = "hf_quant_config.json"
 ALGORITHMS = ("FP8", "NVFP4")
 # The names of the same layouts in an export that has no scales for the activations.
 WEIGHTS_ONLY = {"FP8": "W8A16_FP8", "NVFP4": "W4A16_NVFP4"}
+MIXED = "MIXED_PRECISION"  # the settings then name an algorithm for each layer
 WEIGHT_SCALES = {"weight_scale", "weight_scale_2"}
 UNUSED_SCALES = {"input_scale", "k_scale", "v_scale"}  # for activations and the cache; kept only to be saved again
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
@@ -37,15 +38,33 @@ def read_settings(path: FilePath | None) -> Settings | None:
 
 def declared_algorithm(*descriptions: Settings | None) -> str | None:
     """What config.json's `quantization_config` or hf_quant_config.json names. Refuses what cannot be decoded."""
-    layouts = {name: algorithm for algorithm, name in WEIGHTS_ONLY.items()}
     declared: str | None = None
     for settings in filter(None, descriptions):
         algorithm = settings.get("quantization", settings).get("quant_algo")
-        algorithm = layouts.get(algorithm, algorithm)
-        if algorithm not in (None, *ALGORITHMS):
-            raise ValueError(f"The checkpoint is quantised with {algorithm}. {WAY_OUT}")
+        if algorithm == MIXED:
+            declared_layers(settings)
+        elif algorithm is not None:
+            algorithm = _layout_of(algorithm, "The checkpoint")
         declared = declared or algorithm
     return declared
+
+
+def declared_layers(*descriptions: Settings | None) -> dict[str, str]:
+    """The algorithm of each layer that a `MIXED` export lists."""
+    layers = {}
+    for settings in filter(None, descriptions):
+        listed = settings.get("quantization", settings).get("quantized_layers") or {}
+        if not (isinstance(listed, dict) and all(isinstance(entry, dict) for entry in listed.values())):
+            raise ValueError("The checkpoint's quantized_layers must map each layer's name to its settings.")
+        layers |= {name: _layout_of(entry.get("quant_algo"), name) for name, entry in listed.items()}
+    return layers
+
+
+def _layout_of(algorithm: object, subject: str) -> str:
+    for layout, weights_only in WEIGHTS_ONLY.items():
+        if algorithm in (layout, weights_only):
+            return layout
+    raise ValueError(f"{subject} is quantised with {algorithm}. {WAY_OUT}")
 
 
 def find_scales(names: Iterable[str]) -> list[str]:
