@@ -51,7 +51,7 @@ def saved(name):
 
 
 def listing(folder="."):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted(path.name for path in Path(folder).glob("[!.]*"))
 
 
 def failing(*levels):
@@ -80,7 +80,14 @@ def test_every_format_and_the_request(parse, vllm):
     (message,) = vllm.body.pop("messages")
     assert message["content"][1] == {"type": "text", "text": PROMPT}
     special = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    assert vllm.body == {"model": "tiny", "temperature": 0, "repetition_penalty": 1.1, "max_tokens": 7, **special}
+    assert vllm.body == {
+        "model": "tiny",
+        "temperature": 0,
+        "repetition_penalty": 1.1,
+        "max_tokens": 7,
+        "stream": True,
+        **special,
+    }
     assert ServerParser(vllm.url).parse("a.pdf") == document
 
 
@@ -148,7 +155,7 @@ def test_inputs_with_one_stem_do_not_collide(parse):
         Image.new("L", (8, 8), level).save(name)
     assert parse("a.pdf", "a.png", "x/b.png", "y/B.png", "--output=out", "y/c.png", "./a.png")[0] == 0
     wanted = {"a.pdf.md": greys(10, 20, 30), "a.png.md": greys(0), "x-b.png.md": greys(1), "y-B.png.md": greys(2)}
-    assert {path.name: path.read_text() for path in Path("out").iterdir()} == wanted | {"c.md": greys(3)}
+    assert {path.name: path.read_text() for path in Path("out").glob("[!.]*")} == wanted | {"c.md": greys(3)}
 
 
 def test_nothing_is_overwritten_unasked(parse):
@@ -201,7 +208,7 @@ def test_pages_are_not_reused_after_a_change(parse, vllm, change):
     elif change in ("name", "weights"):
         vllm.models[0]["id" if change == "name" else "root"] = "other"
     elif change == "damage":
-        for path in Path(".a.progress").rglob("*.json"):
+        for path in Path(".nemotron-h-vl/pages").rglob("*.json"):
             path.write_text("")
     assert parse("a.pdf", "--overwrite", *([change] if change.startswith("-") else [])) == (0, [10, 20, 30])
 
@@ -215,7 +222,7 @@ def test_a_killed_run_resumes(parse, vllm):
         vllm.on_page = lambda level: process.kill() if level == 50 else None
     assert (process.returncode, listing()) == (
         -signal.SIGKILL,
-        [".a.progress", ".b.progress", "a.md", "a.pdf", "b.pdf"],
+        ["a.md", "a.pdf", "b.pdf"],
     )
     vllm.on_page = failing()
     assert (parse(*words), "Resuming: 4 of 6" in parse.errors) == ((0, [50, 60]), True)
@@ -271,9 +278,9 @@ def test_a_cut_off_page_is_kept_with_a_warning(parse, vllm):
 )
 def test_a_bad_file_is_named_before_any_page_is_sent_and_stops_no_other(parse, write, message):
     write(Path("bad.pdf"))
-    assert parse("bad.pdf") == (1, [])
+    assert parse("bad.pdf", "--dpi=150") == (1, [])
     assert message in parse.errors
-    assert parse("bad.pdf", "a.pdf") == (1, [10, 20, 30])
+    assert parse("bad.pdf", "a.pdf", "--dpi=150") == (1, [10, 20, 30])
     assert (Path("a.md").exists(), Path("bad.md").exists()) == (True, False)
 
 

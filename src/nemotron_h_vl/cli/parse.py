@@ -2,141 +2,140 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from typing import NamedTuple
+from collections import defaultdict
+from pathlib import Path
 
 from tqdm import tqdm
 
-from nemotron_h_vl.checkpoints.loading import ParseCheckpoint
-from nemotron_h_vl.cli.arguments import OWN_FILES, Options, given
-from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
-from nemotron_h_vl.cli.parse_flags import DEFAULT_PARSE_MODEL, SERVER_FLAGS
-from nemotron_h_vl.cli.parse_job import Job
-from nemotron_h_vl.cli.parse_outputs import output_names
-from nemotron_h_vl.documents.parsers import ModelParser, Parser, ServerParser, parse_pages
-from nemotron_h_vl.media.limits import file_limits
-from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
-
-
-class LocalModel(NamedTuple):
-    checkpoint: ParseCheckpoint
-    processor: NemotronParseProcessor
-
-
-class Backend(NamedTuple):
-    identity: object  # whatever decides the output, as JSON values: saved pages count only under the same
-    make_parser: Callable[[], Parser]  # called only if some page needs it
+from nemotron_h_vl.cli.arguments import OWN_FILES, Options
+from nemotron_h_vl.cli.output import USER_ERRORS, as_flag, report, report_error, report_warning
+from nemotron_h_vl.cli.parse_backends import Backend, local_backend, open_local_model, server_backend
+from nemotron_h_vl.cli.parse_inputs import Inputs, find_inputs, is_saved_document
+from nemotron_h_vl.cli.parse_job import Job, ReadingJob, RenderingJob
+from nemotron_h_vl.cli.parse_store import Store
+from nemotron_h_vl.client.retries import ServerDownError
+from nemotron_h_vl.documents.page_files import Pdf
+from nemotron_h_vl.documents.page_queue import parse_pages
+from nemotron_h_vl.documents.parsers import ModelParser, Parser
+from nemotron_h_vl.media.limits import Limits, file_limits
 
 
 def run(args: Namespace, options: Options) -> None:
-    names = output_names(args.files)
-    local = None if args.server is not None else _open_local_model(args)
+    inputs = find_inputs(args.files)
+    needs_model = not all(is_saved_document(file.source) for file in inputs.files)
+    local = open_local_model(args) if needs_model and args.server is None else None
     saved_limits = local.processor.image_processor._limits if local else {}
-    limits = file_limits(saved_limits | options | OWN_FILES)
-    jobs = []
-    for source, name in names.items():
+    store = Store(args.output)
+    jobs = _open_jobs(inputs, args, file_limits(saved_limits | options | OWN_FILES), store)
+    if len(jobs) == len(inputs.files):
+        _refuse_idle_flags(jobs, args)
+    _refuse_to_replace_inputs(jobs)
+
+    for job in jobs:
+        if not job.numbers:
+            report_warning(f"{job.name} has none of the pages that were asked for.")
+            job.has_succeeded = True
+        elif isinstance(job, RenderingJob):
+            _start(job, reader=None)
+    readable = [job for job in jobs if isinstance(job, ReadingJob) and job.has_readable_pages()]
+    if readable:
+        _read(readable, local_backend(local, args) if local else server_backend(args, store), args)
+    _conclude(jobs, len(inputs.files) + inputs.unreadable_folders)
+
+
+def _open_jobs(inputs: Inputs, args: Namespace, limits: Limits, store: Store) -> list[Job]:
+    jobs: list[Job] = []
+    for file in inputs.files:
+        kind = RenderingJob if is_saved_document(file.source) else ReadingJob
         try:
-            jobs.append(Job(source, name, args, limits))
+            jobs.append(kind(file, args, limits, store, inputs.is_batch))
         except USER_ERRORS as error:
             report_error(error)
-    all_are_images = len(jobs) == len(names) and not any(job.file.dpi for job in jobs)
-    if args.dpi and all_are_images:
+    return jobs
+
+
+def _refuse_idle_flags(jobs: list[Job], args: Namespace) -> None:
+    reading = [job for job in jobs if isinstance(job, ReadingJob)]
+    for name in ("dpi", "max_new_tokens", "second_pass", "break_loops"):
+        if getattr(args, name) and not reading:
+            raise ValueError(f"{as_flag(name)} is for reading pages, and a saved document has been read. Leave it out.")
+    if args.dpi and not any(isinstance(job.file, Pdf) for job in reading):
         raise ValueError("--dpi is for PDFs, and images are read at their own size. Leave it out.")
 
-    readable = [job for job in jobs if job.remaining()]
-    if readable:
-        _run_jobs(readable, _local_backend(local, args) if local else _server_backend(args), args)
-    _check_success(jobs, len(names))
-    for job in jobs:  # not before, or a second run would refuse to replace the outputs of the first
-        job.progress.remove()
 
-
-def _run_jobs(jobs: list[Job], backend: Backend, args: Namespace) -> None:
-    inputs = [job.input.path for job in jobs if job.input.path]
-    total = _count_remaining(jobs)
+def _refuse_to_replace_inputs(jobs: list[Job]) -> None:
+    holding_inputs: set[Path] = set()
     for job in jobs:
-        job.resume([backend.identity, args.max_new_tokens], inputs)
+        if job.input.path:
+            path = job.input.path.resolve()
+            holding_inputs.update([path, *path.parents])
+    for job in jobs:
+        for output in job.outputs.paths.values():
+            if output.resolve() in holding_inputs:
+                raise ValueError(f"Writing {output} would replace the input. Choose another place.")
+
+
+def _start(job: Job, reader: object) -> bool:
+    """Write what needs no model. False if the job cannot go on, which stops no other."""
+    try:
+        job.plan(reader)
+    except USER_ERRORS as error:
+        report_error(error)
+        return False
+    job.write_if_done()
+    return True
+
+
+def _read(jobs: list[ReadingJob], backend: Backend, args: Namespace) -> None:
     args.output.mkdir(parents=True, exist_ok=True)
-    done = total - _count_remaining(jobs)
-    if done:
-        report(f"Resuming: {done} of {total} pages are done")
-
-    unfinished = [job for job in jobs if job.remaining()]
-    for job in jobs:
-        job.write_if_done()
+    started = [job for job in jobs if _start(job, backend.identity)]
+    unfinished = [job for job in started if job.remaining()]
     if not unfinished:
         return
-    parser = backend.make_parser()
-    _parse_remaining(unfinished, parser, done, total)
+    total = sum(len(job.numbers) for job in started)
+    done = total - sum(len(job.remaining()) for job in unfinished)
+    if done:
+        report(f"Resuming: {done} of {total} pages are done")
+    try:
+        parser = backend.make_parser()
+        _parse_remaining(unfinished, parser, done, total)
+    except ServerDownError as error:
+        raise OSError(f"{error}\nThe pages that were read are saved. The same command goes on from there.") from error
     if isinstance(parser, ModelParser) and parser.acceptance_rate is not None:
         report(f"MTP: {parser.acceptance_rate:.0%} of the draft tokens were accepted")
 
 
-def _parse_remaining(jobs: list[Job], parser: Parser, done: int, total: int) -> None:
-    """One queue for all files, so that a server is kept busy by many files of one page."""
-    job_of = {job.file: job for job in jobs}
-    wanted = []
+def _parse_remaining(jobs: list[ReadingJob], parser: Parser, done: int, total: int) -> None:
+    """One queue for all files, so that a server is kept busy by many files of one page. Copies are read once."""
+    by_content = defaultdict(list)
     for job in jobs:
-        wanted += [(job.file, number) for number in job.remaining()]
+        by_content[job.saved.folder].append(job)
+    copies_of = {copies[0].file: copies for copies in by_content.values()}
+    tasks = [task for copies in copies_of.values() for task in copies[0].tasks()]
+    # Pages that always fail would otherwise make the server seem down before any new page is sent.
+    tasks.sort(key=lambda task: copies_of[task.file][0].saved.has_failed(task.number))
+
     with tqdm(total=total, initial=done, unit="page", file=sys.stderr) as bar:
-        for file, page in parse_pages(parser, wanted):
-            job = job_of[file]
-            if page.error is None:
-                job.progress.save(page)
-            bar.update()
-            job.add(page)
-            job.write_if_done()
+        for file, page, is_final, is_second_pass in parse_pages(parser, tasks):
+            copies = copies_of[file]
+            copies[0].saved.save(page, is_second_pass)
+            if not is_final:
+                continue
+            for job in copies:
+                bar.update()
+                job.add(page)
+                job.write_if_done()
 
 
-def _count_remaining(jobs: list[Job]) -> int:
-    return sum(len(job.remaining()) for job in jobs)
-
-
-def _check_success(jobs: list[Job], file_count: int) -> None:
+def _conclude(jobs: list[Job], file_count: int) -> None:
     """A file that could not be opened has no job."""
-    successes = sum(job.is_written and not job.failed_pages for job in jobs)
-    if successes == file_count:
+    unchanged = sum(job.has_succeeded and not job.is_written for job in jobs if job.numbers)
+    if unchanged:
+        report(f"Up to date: {unchanged} of {file_count} files")
+    failures = file_count - sum(job.has_succeeded for job in jobs)
+    if not failures:
         return
-    message = f"{file_count - successes} of {file_count} files failed, in whole or in part."
+    message = f"{failures} of {file_count} files failed, in whole or in part."
     if any(job.is_written for job in jobs):
-        message += " The rest is written. The same command retries only what failed; other settings need --overwrite."
+        message += " The rest is written. The same command retries only what failed."
     raise ValueError(message)
-
-
-def _server_backend(args: Namespace) -> Backend:
-    parser = ServerParser(args.server, **given(args, *SERVER_FLAGS, "max_new_tokens"))
-    client = parser._client
-    served = client.models()
-    if client.model not in served:
-        raise ValueError(f"{client.url} serves {list(served)}, and not {client.model!r}. Change --served-model-name.")
-    identity = [client.url, client.model, served[client.model]]
-    return Backend(identity, lambda: parser)
-
-
-def _open_local_model(args: Namespace) -> LocalModel:
-    checkpoint = ParseCheckpoint(args.model or DEFAULT_PARSE_MODEL, args.revision, args.device, args.dtype)
-    return LocalModel(checkpoint, checkpoint.load_processor())
-
-
-def _local_backend(local: LocalModel, args: Namespace) -> Backend:
-    checkpoint = local.checkpoint
-    options = {"max_new_tokens": args.max_new_tokens, "use_mtp": args.mtp, "break_loops": bool(args.break_loops)}
-
-    def make_parser() -> Parser:
-        checkpoint.check_memory()
-        return ModelParser(checkpoint.load_model(), local.processor, **options)
-
-    identity = [str(checkpoint.folder.resolve()), _file_stamps(checkpoint), args.dtype, options]
-    return Backend(identity, make_parser)
-
-
-def _file_stamps(checkpoint: ParseCheckpoint) -> list[tuple[str, int, int]]:
-    """A download's folder is named after its commit, and gains files as they are needed. Any other may be rewritten."""
-    if checkpoint.source.is_download:
-        return []
-    stamps = []
-    for file in sorted(checkpoint.folder.iterdir()):
-        if file.suffix in (".json", ".safetensors"):
-            status = file.stat()
-            stamps.append((file.name, status.st_size, status.st_mtime_ns))
-    return stamps

@@ -1,7 +1,9 @@
 """The flags of `parse`. Nothing here imports torch, so that --help is quick."""
 
+import os
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nemotron_h_vl.checkpoints.published import PARSE
 from nemotron_h_vl.cli.flag_values import amount, count, page_ranges
@@ -14,15 +16,30 @@ from nemotron_h_vl.cli.shared_flags import (
     add_revision_flag,
 )
 
+if TYPE_CHECKING:
+    from nemotron_h_vl.documents.rendering import RenderOptions
+
 DEFAULT_PARSE_MODEL = PARSE
+PASSWORD_VARIABLE = "NEMOTRON_H_VL_PDF_PASSWORD"
 
 # The flags of `parse` that hold only without --server, and only with it.
 LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "break_loops")
 SERVER_FLAGS = ("served_model_name", "concurrency", "timeout", "retries")
+# The flags that change only some outputs, and which.
+FORMS_OF_FLAG = {
+    "leave_out": ("markdown", "html", "csv", "pictures"),
+    "mark_pages": ("markdown", "html"),
+    "html_tables": ("markdown",),
+}
 
 
 def add_parse_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a PDF, a TIFF or an image; a path or a URL")
+    parser.add_argument(
+        "files",
+        metavar="FILE",
+        nargs="+",
+        help="a PDF, a TIFF or an image, as a path or a URL; a folder of them; or a JSON file that parse wrote",
+    )
     parser.add_argument(
         "--output", metavar="FOLDER", type=Path, default=Path(), help="where to write (default: the working directory)"
     )
@@ -34,9 +51,36 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--draw", action="store_true", help="also save each page with its boxes")
     parser.add_argument("--pages", type=page_ranges, help="such as 1,4-6,9- (default: all)")
-    parser.add_argument("--dpi", metavar="N", type=amount, help="resolution of a PDF's pages (default: 150)")
+    parser.add_argument(
+        "--dpi",
+        metavar="N",
+        type=amount,
+        help="resolution of a PDF's pages (default: 150 for A4 and Letter, and what suits any other page)",
+    )
     parser.add_argument("--max-new-tokens", metavar="N", type=count, help="for one page (default: the model's)")
     parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+    parser.add_argument(
+        "--password",
+        default=os.environ.get(PASSWORD_VARIABLE),
+        help=f"for PDFs that are encrypted (default: ${PASSWORD_VARIABLE})",
+    )
+    parser.add_argument("--second-pass", action="store_true", help="read each table and chart again, by itself")
+    parser.add_argument(
+        "--stop-loops", action=BooleanOptionalAction, help="end a page when the model loops (default: do)"
+    )
+
+    writing = parser.add_argument_group("what is written")
+    writing.add_argument("--pictures", action="store_true", help="also save each picture and chart, and link to it")
+    writing.add_argument(
+        "--leave-out",
+        metavar="CLASSES",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        help="such as page-header,page-footer",
+    )
+    writing.add_argument("--mark-pages", action="store_true", help="put each page's number ahead of it")
+    writing.add_argument("--html-tables", action="store_true", help="write the tables in Markdown as HTML, with spans")
 
     local = parser.add_argument_group("on this machine")
     local.add_argument(
@@ -72,3 +116,21 @@ def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
         if value is not None:
             as_typed = as_flag(f"no_{name}" if value is False else name)
             parser.error(f"{as_typed} {complaint}")
+    for name, forms in FORMS_OF_FLAG.items():
+        if getattr(args, name) and requested_forms(args).isdisjoint(forms):
+            parser.error(f"{as_flag(name)} changes none of these outputs. Add --format {forms[0]}, or leave it out")
+    try:
+        render_options(args)
+    except ValueError as error:
+        parser.error(f"--leave-out: {error}")
+
+
+def requested_forms(args: Namespace) -> set[str]:
+    extras = [name for name in ("draw", "pictures") if getattr(args, name)]
+    return {*(args.format or ["markdown"]), *extras}
+
+
+def render_options(args: Namespace) -> "RenderOptions":
+    from nemotron_h_vl.documents.rendering import RenderOptions
+
+    return RenderOptions(leave_out=args.leave_out, mark_pages=args.mark_pages, html_tables=args.html_tables)

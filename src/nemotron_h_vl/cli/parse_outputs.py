@@ -1,80 +1,79 @@
-"""The files that `parse` writes for one input, and their names."""
+"""The files that `parse` writes for one input."""
 
-from collections import Counter
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
-from nemotron_h_vl.cli.progress import write_text
-from nemotron_h_vl.documents import Document
+from nemotron_h_vl.cli.parse_store import write_text
+from nemotron_h_vl.documents import Document, RenderOptions
 from nemotron_h_vl.documents.drawing import draw_on
 from nemotron_h_vl.documents.page_files import PageFile
-from nemotron_h_vl.media.files import is_url
+from nemotron_h_vl.documents.pictures import picture_links, write_pictures
 
-SUFFIXES = {"markdown": ".md", "html": ".html", "json": ".json", "csv": ".tables", "draw": ".boxes"}
-# These forms are one file each. The others are folders.
-TEXT_WRITERS = {"markdown": Document.to_markdown, "html": Document.to_html, "json": Document.to_json}
-
-
-def output_names(sources: Iterable[str]) -> dict[str, str]:
-    """A file's stem. Where inputs share it, their whole names, and then as many of their folders as tell them apart."""
-    choices = {source: _names_by_length(source) for source in _without_repeats(sources)}
-    while True:
-        names = {source: remaining[0] for source, remaining in choices.items()}
-        clashing = _clashing_sources(names)
-        if not clashing:
-            return names
-        with_longer_names = [source for source in clashing if len(choices[source]) > 1]
-        if not with_longer_names:
-            raise ValueError(f"{', '.join(clashing)} would get the same names. Give each a run with its own --output.")
-        for source in with_longer_names:
-            del choices[source][0]
-
-
-def _without_repeats(sources: Iterable[str]) -> list[str]:
-    """A file that is named several times keeps its first spelling, at the place of its last mention."""
-    spellings: dict[str | Path, str] = {}
-    for source in sources:
-        identity = source if is_url(source) else Path(source).resolve()
-        first_spelling = spellings.pop(identity, source)
-        spellings[identity] = first_spelling
-    return list(spellings.values())
-
-
-def _names_by_length(source: str) -> list[str]:
-    if is_url(source, ("data:",)):
-        return ["document"]
-    if is_url(source):
-        url = urlsplit(source)
-        path = Path(f"/{url.hostname}/{unquote(url.path)}")
-    else:
-        path = Path(source).absolute()
-    longer_names = ["-".join(path.parts[-count:]) for count in range(1, len(path.parts))]
-    return [path.stem, *longer_names]
-
-
-def _clashing_sources(names: dict[str, str]) -> list[str]:
-    counts = Counter(name.casefold() for name in names.values())  # some file systems ignore case
-    return [source for source, name in names.items() if counts[name.casefold()] > 1]
+SUFFIXES = {
+    "pictures": ".pictures",
+    "markdown": ".md",
+    "html": ".html",
+    "json": ".json",
+    "csv": ".tables",
+    "draw": ".boxes",
+}
+RENDERED = {"markdown": Document.to_markdown, "html": Document.to_html}
+FROM_PIXELS = ("draw", "pictures")
 
 
 def is_folder(form: str) -> bool:
-    return form not in TEXT_WRITERS
+    return form not in (*RENDERED, "json")
 
 
-def write_output(form: str, path: Path, document: Document, file: PageFile) -> None:
-    if not is_folder(form):
-        write_text(path, TEXT_WRITERS[form](document))
-        return
-    path.mkdir()
-    digits = len(str(len(file.sizes)))  # names are padded, to sort in order
-    for page in document.pages:
-        if page.error is not None:
-            continue
-        name = f"page-{page.number:0{digits}}"
-        if form == "draw":
-            draw_on(file.read(page.number), page).save(path / f"{name}.png")
+class Outputs:
+    """`stem` is their path without the suffixes."""
+
+    def __init__(self, stem: Path, forms: set[str], options: RenderOptions) -> None:
+        self.paths = {form: stem.with_name(stem.name + suffix) for form, suffix in SUFFIXES.items() if form in forms}
+        self._options = options
+
+    def style(self, form: str) -> object:
+        """The options that change this form, as JSON values."""
+        if form in RENDERED:
+            return [vars(self._options), "pictures" in self.paths]
+        return self._options.leave_out if form in ("csv", "pictures") else None
+
+    def write(self, form: str, path: Path, document: Document, file: PageFile | None) -> None:
+        """Only the forms FROM_PIXELS need the `file`."""
+        if is_folder(form):
+            path.mkdir()
+        if form in RENDERED:
+            write_text(path, RENDERED[form](document, self._with_links(document)))
+        elif form == "json":
+            write_text(path, document.to_json())
+        elif form == "csv":
+            self._write_tables(path, document, len(file.sizes) if file else document.pages[-1].number)
+        elif form == "pictures":
+            assert file
+            write_pictures(file, document, path, self._options)
         else:
-            tables = [block.table for block in page.blocks if block.table]
+            assert file
+            _draw_pages(path, document, file)
+
+    def _with_links(self, document: Document) -> RenderOptions:
+        if "pictures" not in self.paths:
+            return self._options
+        return replace(self._options, pictures=picture_links(document, self.paths["pictures"].name, self._options))
+
+    def _write_tables(self, folder: Path, document: Document, page_count: int) -> None:
+        for page in document.pages:
+            tables = [table for block in page.blocks if self._options.keeps(block) for table in block.tables]
             for number, table in enumerate(tables, 1):
-                write_text(path / f"{name}-table-{number}.csv", table.to_csv())
+                write_text(folder / f"{_page_name(page.number, page_count)}-table-{number}.csv", table.to_csv())
+
+
+def _draw_pages(folder: Path, document: Document, file: PageFile) -> None:
+    for page in document.pages:
+        if page.error is None:
+            image = file.read(file.check_number(page.number), page.dpi).image
+            draw_on(image, page).save(folder / f"{_page_name(page.number, len(file.sizes))}.png")
+
+
+def _page_name(number: int, page_count: int) -> str:
+    """Padded, to sort in order."""
+    return f"page-{number:0{len(str(page_count))}d}"

@@ -12,6 +12,7 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
+from nemotron_h_vl.client.answers import Answer, BadAnswerError, read_answer
 from nemotron_h_vl.client.retries import DEFAULT_RETRIES, RetryPolicy, ServerDownError, TransientError
 
 JsonObject = dict[str, Any]
@@ -42,6 +43,13 @@ class Client:
 
     def complete(self, request: JsonObject) -> JsonObject:
         return self._call("chat/completions", request | {"model": self.model}, _read_json)
+
+    def write(self, request: JsonObject, should_stop: Callable[[str], bool] | None = None) -> Answer:
+        """The text of a completion. `should_stop` sees it grow, and may hang up, which makes the server stop too."""
+        body = request | {"model": self.model}
+        if should_stop:
+            body["stream"] = True
+        return self._call("chat/completions", body, lambda response: read_answer(response, should_stop, self.timeout))
 
     def models(self) -> dict[str, str | None]:
         """For each name, what vLLM loaded under it. Other servers do not say."""
@@ -83,6 +91,8 @@ class Client:
             with urlopen(request, timeout=timeout) as response:
                 self._has_answered = True
                 return read(response)
+        except (BadAnswerError, TransientError):
+            raise
         except HTTPError as error:
             self._has_answered = True
             raise _refusal(request, error) from error

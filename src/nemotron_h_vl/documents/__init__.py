@@ -14,9 +14,21 @@ from nemotron_h_vl.documents.tables import Cell, Table
 if TYPE_CHECKING:
     from nemotron_h_vl.documents.drawing import draw_boxes
     from nemotron_h_vl.documents.parsers import ModelParser, ServerParser
+    from nemotron_h_vl.documents.pictures import save_pictures
 
-__all__ = ["Block", "Cell", "Document", "ModelParser", "Page", "RenderOptions", "ServerParser", "Table", "draw_boxes"]
-_MODULE_OF = {"ModelParser": "parsers", "ServerParser": "parsers", "draw_boxes": "drawing"}
+__all__ = [
+    "Block",
+    "Cell",
+    "Document",
+    "ModelParser",
+    "Page",
+    "RenderOptions",
+    "ServerParser",
+    "Table",
+    "draw_boxes",
+    "save_pictures",
+]
+_MODULE_OF = {"ModelParser": "parsers", "ServerParser": "parsers", "draw_boxes": "drawing", "save_pictures": "pictures"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from nemotron_h_vl.documents.tables import Cell, Table
 FORMAT = "nemotron-h-vl document"
 FORMAT_VERSION = 1
 # Keys that were added within the version. The JSON has them only where they are set.
-OPTIONAL_KEYS = ("more_tables", "is_continued")
+OPTIONAL_KEYS = ("more_tables", "is_continued", "looped", "warnings")
 
 Saved = dict[str, Any]  # a record as JSON gives it
 Record = TypeVar("Record", "Document", "Page", Block, Table, Cell)
@@ -20,7 +20,10 @@ Record = TypeVar("Record", "Document", "Page", Block, Table, Cell)
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
-    """`output` is what the model wrote, untouched. A page that failed has an `error`, no blocks and a size of 0."""
+    """`output` is what the model wrote, untouched. A page that failed has an `error`, no blocks and a size of 0.
+
+    One that `looped` is cut off where its loop begins. `warnings` say what else the blocks may lack.
+    """
 
     number: int
     width: int = 0
@@ -30,6 +33,8 @@ class Page:
     output: str = ""
     cut_off: bool = False
     error: str | None = None
+    looped: bool = False
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def from_output(
@@ -80,9 +85,13 @@ def describe_loss(page: Page) -> str | None:
     """What a reader must be told, where the page's blocks are not all of it."""
     if page.error is not None:
         return f"Page {page.number} failed: {page.error}"
-    if page.cut_off:
-        return f"Page {page.number} was cut off at the length limit."
-    return None
+    losses = [f"Page {page.number} {describe_cut(page)}."] if page.cut_off else []
+    losses += [f"Page {page.number}: {warning}" for warning in page.warnings]
+    return " ".join(losses) or None
+
+
+def describe_cut(page: Page) -> str:
+    return "was cut off where the model began to loop" if page.looped else "was cut off at the length limit"
 
 
 def _content(page: Page) -> PageContent:
@@ -95,7 +104,7 @@ def _without_unset_keys(items: list[tuple[str, Any]]) -> Saved:
 
 def _restore_page(saved: Saved) -> Page:
     blocks = tuple(_restore_block(block) for block in saved["blocks"])
-    return _restore(Page, saved, blocks=blocks)
+    return _restore(Page, saved, blocks=blocks, warnings=tuple(saved.get("warnings", ())))
 
 
 def _restore_block(saved: Saved) -> Block:

@@ -9,19 +9,23 @@ from nemotron_h_vl.documents.page_files import PageSource, open_pages
 from nemotron_h_vl.media.limits import file_limits
 
 
-def draw_boxes(source: PageSource, page: Page, **limits: float) -> Image.Image:
+def draw_boxes(source: PageSource, page: Page, *, password: str | None = None, **limits: float) -> Image.Image:
     """Reads the page from `source` again, and labels each box with its place in the reading order and its class."""
-    file = open_pages(source, file_limits(limits), page.dpi)
-    image = file.read(file.check_number(page.number))
+    file = open_pages(source, file_limits(limits), page.dpi, password)
+    image = file.read(file.check_number(page.number)).image
     return draw_on(image, page)
 
 
-def draw_on(image: Image.Image, page: Page) -> Image.Image:
+def check_same_size(image: Image.Image, page: Page) -> None:
     if page.error is None and image.size != (page.width, page.height):
         raise ValueError(
             f"Page {page.number} is {image.width} x {image.height} pixels in this file, and was parsed at "
             f"{page.width} x {page.height}. Pass the file that it came from."
         )
+
+
+def draw_on(image: Image.Image, page: Page) -> Image.Image:
+    check_same_size(image, page)
     canvas = ImageDraw.Draw(image)
     thickness = max(1, max(image.size) // 700)
     font = ImageFont.load_default(8 * thickness + 2)

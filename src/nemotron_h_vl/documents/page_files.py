@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 from urllib.parse import urlsplit
@@ -15,6 +16,10 @@ from PIL import ExifTags, Image, ImageSequence
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
+from nemotron_h_vl.documents.ink import is_blank
+from nemotron_h_vl.documents.pdf_forms import draw_with_form
+from nemotron_h_vl.documents.pdf_losses import document_losses, page_losses, refuse_placeholder
+from nemotron_h_vl.documents.pdf_scale import POINTS_PER_INCH, choose_dpi, least_dpi
 from nemotron_h_vl.media.files import MediaFile, is_file_source, is_url
 from nemotron_h_vl.media.image_viewing import as_shown
 from nemotron_h_vl.media.images import (
@@ -30,21 +35,25 @@ from nemotron_h_vl.media.limits import Limits, positive_integer, positive_number
 Size = tuple[int, int]  # width, height
 PageSource = str | os.PathLike[str] | bytes | bytearray | IO[bytes] | MediaFile | Image.Image | np.ndarray | Tensor
 
-DEFAULT_DPI = 150  # A4 and Letter fit the model's canvas without being resampled
-POINTS_PER_INCH = 72
 MOST_STRETCH = 5  # resolutions that differ by more are taken for a mistake
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 DAMAGED_SIZE = (0, 0)
 PDF_MARK = b"%PDF-"
 PDFIUM_LOCK = threading.Lock()  # it is not thread-safe, even across documents
-ENCRYPTED = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
+
+
+@dataclass(frozen=True)
+class RenderedPage:
+    image: Image.Image  # RGB, and upright
+    dpi: float | None = None
+    text: str = ""  # a PDF's own text of the page, in the order of the file. It may be wrong or missing
+    warnings: tuple[str, ...] = ()  # what the file holds and the image lacks
 
 
 class PageFile:
-    """Knows each page's size before any is decoded. Pages count from 1. An image in memory has no `file`."""
+    """Pages count from 1. An image in memory has no `file`."""
 
-    sizes: list[Size]
-    dpi: float | None = None
+    sizes: list[Size]  # known before any page is decoded. A PDF's small page may be drawn larger
 
     def __init__(self, file: MediaFile | None, limits: Limits) -> None:
         self.limits = limits
@@ -71,53 +80,60 @@ class PageFile:
         width, height = self.sizes[number - 1]
         check_size(width, height, self.limits)
 
-    def read(self, number: int) -> Image.Image:
-        """RGB, and upright."""
+    def read(self, number: int, dpi: float | None = None) -> RenderedPage:
+        """`dpi` draws a PDF's page again as it was drawn before."""
         self.check(number)
         if _stamp(self._path) != self._stamp:
             raise OSError(f"{self._name} changed while it was being read.")
-        return self._decode(number - 1)
+        return self._decode(number - 1, dpi)
 
-    def _decode(self, index: int) -> Image.Image:
+    def _decode(self, index: int, dpi: float | None) -> RenderedPage:
         raise NotImplementedError
 
 
 class Pdf(PageFile):
-    def __init__(self, file: MediaFile, limits: Limits, dpi: float) -> None:
+    """Without a `dpi`, each page has its own."""
+
+    def __init__(self, file: MediaFile, limits: Limits, dpi: float | None, password: str | None) -> None:
         super().__init__(file, limits)
         self._file = file
-        self.dpi = dpi
-        # PDFium rounds sizes up, and a rounding error would make 8.5 inches at 150 dpi 1276 pixels.
-        self._scale = dpi / POINTS_PER_INCH * (1 - 1e-7)
+        self._dpi = dpi
+        self._password = password
         with self._opened() as pdf:
-            self.sizes = [self._size(pdf, index) for index in range(len(pdf))]
+            boxes = [_size_in_points(pdf, index) for index in range(len(pdf))]
+        self._least_dpis = [dpi or (least_dpi(*box) if all(box) else 0) for box in boxes]
+        self.sizes = list(map(_size_in_pixels, boxes, self._least_dpis))
 
     def check(self, number: int) -> None:
-        width, height = self.sizes[number - 1]
+        self._check_size(self.sizes[number - 1], self._least_dpis[number - 1])
+
+    def _check_size(self, size: Size, dpi: float) -> None:
+        width, height = size
         if not width or not height:
             raise ValueError("The page is damaged or missing in the PDF.")
-        subject = f"At {self.dpi:g} dpi the page is {width} x {height}, or {width * height:,} pixels"
+        subject = f"At {dpi:g} dpi the page is {width} x {height}, or {width * height:,} pixels"
         self.limits.enforce("max_image_pixels", width * height, subject, "lower the dpi")
 
-    def _size(self, pdf: pypdfium2.PdfDocument, index: int) -> Size:
-        try:
-            width, height = pdf.get_page_size(index)
-        except pypdfium2.PdfiumError:  # the other pages may be sound
-            return DAMAGED_SIZE
-        return math.ceil(width * self._scale), math.ceil(height * self._scale)
-
-    def _decode(self, index: int) -> Image.Image:
+    def _decode(self, index: int, dpi: float | None) -> RenderedPage:
         with self._opened() as pdf:
-            pdf.init_forms()  # or what was typed into a form is not drawn
-            bitmap = pdf[index].render(scale=self._scale)
-            image: Image.Image = bitmap.to_pil().convert("RGB")
-            bitmap.close()
-            return image
+            page = pdf[index]
+            text_page = page.get_textpage()
+            text = text_page.get_text_range()
+            refuse_placeholder(pdf, page, text)
+
+            dpi = dpi or self._dpi or choose_dpi(page)
+            self._check_size(_size_in_pixels(page.get_size(), dpi), dpi)
+            image = draw_with_form(pdf, page, _scale_for(dpi))
+
+            losses = list(page_losses(page, text_page, is_blank(image)))
+            if index == 0:
+                losses += document_losses(pdf)
+            return RenderedPage(image, dpi, text, tuple(losses))
 
     @contextmanager
     def _opened(self) -> Iterator[pypdfium2.PdfDocument]:
         """Anew for each page, because an open document keeps the images and fonts of every page that it has drawn."""
-        with PDFIUM_LOCK, self._file.reading("PDF"), _open_pdf(self._file) as pdf:
+        with PDFIUM_LOCK, self._file.reading("PDF"), _open_pdf(self._file, self._password) as pdf:
             yield pdf
 
 
@@ -150,13 +166,13 @@ class Tiff(PageFile):
             frames.append(_TiffFrame(DAMAGED_SIZE, is_page=True))
         return frames
 
-    def _decode(self, index: int) -> Image.Image:
+    def _decode(self, index: int, dpi: float | None) -> RenderedPage:
         with self._opened() as tiff:
             tiff.seek(self._frame_indices[index])
             image = as_shown(tiff)
-            if image.size == self.sizes[index]:  # `resize` would copy it
-                return image
-            return image.resize(self.sizes[index])
+            if image.size != self.sizes[index]:  # `resize` would copy it
+                image = image.resize(self.sizes[index])
+            return RenderedPage(image)
 
     @contextmanager
     def _opened(self) -> Iterator[TiffImageFile]:
@@ -175,22 +191,23 @@ class OneImage(PageFile):
         self._picture = Picture(source, limits)
         self.sizes = [self._picture.size]
 
-    def _decode(self, index: int) -> Image.Image:
+    def _decode(self, index: int, dpi: float | None) -> RenderedPage:
         rgb = self._picture.read()
         if rgb.dtype != np.uint8:
             rgb = (rgb * 255).round().astype(np.uint8)
-        return Image.fromarray(rgb)
+        return RenderedPage(Image.fromarray(rgb))
 
 
-def open_pages(source: PageSource, limits: Limits, dpi: float | None = None) -> PageFile:
-    """The content tells the format. Only a PDF uses `dpi`."""
+def open_pages(source: PageSource, limits: Limits, dpi: float | None = None, password: str | None = None) -> PageFile:
+    """The content tells the format. Only a PDF uses `dpi` and `password`."""
+    if not isinstance(password, str | None):
+        raise TypeError(f"password must be a string, not {type(password).__name__}.")
     if not is_file_source(source):
         return OneImage(source, limits)
     file = MediaFile.of(source, limits)
     file_format = _detect_format(file)
     if file_format == "PDF":
-        dpi = DEFAULT_DPI if dpi is None else positive_number("dpi", dpi)
-        return Pdf(file, limits, dpi)
+        return Pdf(file, limits, None if dpi is None else positive_number("dpi", dpi), password)
     if file_format == "TIFF":
         return Tiff(file, limits)
     return OneImage(file, limits)
@@ -221,13 +238,37 @@ def _detect_format(file: MediaFile) -> str:
         raise OSError("it is neither a PDF nor an image in a format that Pillow reads")
 
 
-def _open_pdf(file: MediaFile) -> pypdfium2.PdfDocument:
+def _open_pdf(file: MediaFile, password: str | None) -> pypdfium2.PdfDocument:
+    """First without the password: a PDF that only forbids printing or copying refuses one that is not its own."""
+    for attempt in (None, password):
+        try:
+            return pypdfium2.PdfDocument(file.path or file.content, password=attempt)
+        except pypdfium2.PdfiumError as error:
+            if error.err_code == pypdfium2.raw.FPDF_ERR_SECURITY:
+                raise OSError("it is encrypted with a certificate or DRM. Save a copy without that.") from error
+            if error.err_code != pypdfium2.raw.FPDF_ERR_PASSWORD:
+                raise OSError("it is damaged, incomplete or without pages. Download or export it again.") from error
+    if password:
+        raise OSError("it is encrypted, and the password is wrong.")
+    raise OSError("it is encrypted. Give its password, with --password or password=.")
+
+
+def _size_in_points(pdf: pypdfium2.PdfDocument, index: int) -> tuple[float, float]:
     try:
-        return pypdfium2.PdfDocument(file.path or file.content)
-    except pypdfium2.PdfiumError as error:
-        if error.err_code in ENCRYPTED:
-            raise OSError("it is encrypted. Save a copy without the password, as with qpdf --decrypt.") from error
-        raise OSError("it is damaged, incomplete or without pages. Download or export it again.") from error
+        width, height = pdf.get_page_size(index)
+    except pypdfium2.PdfiumError:  # the other pages may be sound
+        return DAMAGED_SIZE
+    return width, height
+
+
+def _size_in_pixels(points: tuple[float, float], dpi: float) -> Size:
+    width, height = points
+    return math.ceil(width * _scale_for(dpi)), math.ceil(height * _scale_for(dpi))
+
+
+def _scale_for(dpi: float) -> float:
+    """PDFium rounds sizes up, and a rounding error would make 8.5 inches at 150 dpi 1276 pixels."""
+    return dpi / POINTS_PER_INCH * (1 - 1e-7)
 
 
 def _in_square_pixels(frame: TiffImageFile) -> Size:

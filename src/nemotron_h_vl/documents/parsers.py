@@ -2,26 +2,24 @@
 
 import base64
 import io
-import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
 from nemotron_h_vl.client.openai import Client, JsonObject
-from nemotron_h_vl.client.retries import DEFAULT_RETRIES
+from nemotron_h_vl.client.retries import DEFAULT_RETRIES, ServerDownError
 from nemotron_h_vl.documents.document import Document, Page, describe_loss
-from nemotron_h_vl.documents.page_files import PageFile, PageSource, name_of, open_pages
+from nemotron_h_vl.documents.loops import LoopStop, StreamWatch
+from nemotron_h_vl.documents.page_files import PageFile, PageSource, Pdf, RenderedPage, name_of, open_pages
+from nemotron_h_vl.documents.page_queue import PageTask, Transcript, failed_page, parse_pages
 from nemotron_h_vl.media.limits import check_switch, file_limits, positive_integer, positive_number
 from nemotron_h_vl.parse.processing_nemotron_parse import DEFAULT_PROMPT, NemotronParseProcessor
 
 if TYPE_CHECKING:  # a client of a server has no use for the model's code
     from nemotron_h_vl.parse.modeling_nemotron_parse import RadioMBartPrefixForCausalLM
 
-# What one page can cause. A GPU that runs out of memory raises a RuntimeError.
-PAGE_ERRORS = (MemoryError, OSError, RuntimeError, ValueError)
 SERVER_DECODING = {
     # As on the model card.
     "temperature": 0,
@@ -32,25 +30,25 @@ SERVER_DECODING = {
 }
 
 
-class Transcript(NamedTuple):
-    text: str
-    cut_off: bool
-
-
-class ParsedPage(NamedTuple):
-    file: PageFile
-    page: Page
-
-
 class Parser:
     _concurrency = 1
     _limits: Mapping[str, float] = {}
 
+    def __init__(self, second_pass: bool, stop_loops: bool) -> None:
+        self._second_pass = check_switch("second_pass", second_pass)
+        self._stop_loops = check_switch("stop_loops", stop_loops)
+
     def parse(
-        self, source: PageSource, *, pages: Iterable[int] | None = None, dpi: float | None = None, **limits: float
+        self,
+        source: PageSource,
+        *,
+        pages: Iterable[int] | None = None,
+        dpi: float | None = None,
+        password: str | None = None,
+        **limits: float,
     ) -> Document:
         """A page that fails or is cut off is kept and marked, with a warning. A file that cannot be opened raises."""
-        parsed = list(self.iter_pages(source, pages=pages, dpi=dpi, **limits))
+        parsed = list(self.iter_pages(source, pages=pages, dpi=dpi, password=password, **limits))
         parsed.sort(key=lambda page: page.number)
         for page in parsed:
             loss = describe_loss(page)
@@ -59,16 +57,32 @@ class Parser:
         return Document(source=name_of(source), pages=tuple(parsed))
 
     def iter_pages(
-        self, source: PageSource, *, pages: Iterable[int] | None = None, dpi: float | None = None, **limits: float
+        self,
+        source: PageSource,
+        *,
+        pages: Iterable[int] | None = None,
+        dpi: float | None = None,
+        password: str | None = None,
+        **limits: float,
     ) -> Iterator[Page]:
         """Each page as soon as it is done, which on a server may be out of order."""
-        file = open_pages(source, file_limits({**self._limits, **limits}), dpi)
-        if dpi is not None and file.dpi is None:
+        file = open_pages(source, file_limits({**self._limits, **limits}), dpi, password)
+        if dpi is not None and not isinstance(file, Pdf):
             raise ValueError(f"dpi={dpi} is for PDFs, and an image is read at its own size. Leave it out.")
-        wanted = [(file, number) for number in file.select(pages)]
-        return (parsed.page for parsed in parse_pages(self, wanted))
+        return self._finished_pages(file, file.select(pages))
 
-    def _transcribe(self, image: Image.Image) -> Transcript:
+    def _finished_pages(self, file: PageFile, numbers: list[int]) -> Iterator[Page]:
+        unfinished = set(numbers)
+        try:
+            for parsed in parse_pages(self, [PageTask(file, number) for number in numbers]):
+                if parsed.is_final:
+                    unfinished.remove(parsed.page.number)
+                    yield parsed.page
+        except ServerDownError as error:
+            for number in sorted(unfinished):
+                yield failed_page(number, error)
+
+    def _transcribe(self, page: RenderedPage) -> Transcript:
         raise NotImplementedError
 
 
@@ -83,7 +97,10 @@ class ModelParser(Parser):
         max_new_tokens: int | None = None,
         use_mtp: bool | None = None,
         break_loops: bool = False,
+        second_pass: bool = False,
+        stop_loops: bool = True,
     ) -> None:
+        super().__init__(second_pass, stop_loops)
         if use_mtp and not model.config.num_extra_heads:
             raise ValueError("This checkpoint has no draft head. Leave out use_mtp, or --mtp.")
         self._model = model
@@ -104,13 +121,18 @@ class ModelParser(Parser):
             return None
         return self._accepted_tokens / self._draft_tokens
 
-    def _transcribe(self, image: Image.Image) -> Transcript:
+    def _transcribe(self, page: RenderedPage) -> Transcript:
+        image = page.image
         pixels = image.width * image.height  # the page has passed the limit that counts
         inputs = self._processor([image], DEFAULT_PROMPT, return_tensors="pt", max_image_pixels=pixels)
         inputs = inputs.to(self._model.device)
-        # The checkpoint forces an end token at the limit, which would hide that the page was cut off.
+        prompt_length = inputs["input_ids"].shape[1]
         output = self._model.generate(
-            **inputs, **self._options, forced_eos_token_id=None, return_dict_in_generate=self._may_speculate()
+            **inputs,
+            **self._options,
+            stopping_criteria=[LoopStop(self._decode, prompt_length)] if self._stop_loops else [],
+            forced_eos_token_id=None,  # the checkpoint's would hide that the page was cut off
+            return_dict_in_generate=self._may_speculate(),
         )
         sequences = getattr(output, "sequences", output)
         stats = getattr(output, "draft_stats", None)
@@ -118,14 +140,15 @@ class ModelParser(Parser):
             self._draft_tokens += stats.drafted
             self._accepted_tokens += stats.accepted
 
-        tokenizer = self._processor.tokenizer
-        prompt_length = inputs["input_ids"].shape[1]
         ids = sequences[0, prompt_length:].tolist()
-        has_ended = ids[-1:] == [tokenizer.eos_token_id]
+        has_ended = ids[-1:] == [self._processor.tokenizer.eos_token_id]
         if has_ended:
             ids.pop()
-        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return Transcript(text, cut_off=not has_ended)
+        return Transcript(self._decode(ids), cut_off=not has_ended)
+
+    def _decode(self, ids: list[int]) -> str:
+        text: str = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text
 
     def _may_speculate(self) -> bool:
         """Only then is the whole result worth asking for. It holds the cache, which costs a GPU a wait a token."""
@@ -147,24 +170,26 @@ class ServerParser(Parser):
         concurrency: int = 8,
         timeout: float = 600,
         retries: int = DEFAULT_RETRIES,
+        second_pass: bool = False,
+        stop_loops: bool = True,
     ) -> None:
+        super().__init__(second_pass, stop_loops)
         self._concurrency = positive_integer("concurrency", concurrency)
         self._options: JsonObject = dict(SERVER_DECODING)
         if max_new_tokens is not None:
             self._options["max_tokens"] = positive_integer("max_new_tokens", max_new_tokens)
         self._client = Client(url, served_model_name, positive_number("timeout", timeout), retries)
 
-    def _transcribe(self, image: Image.Image) -> Transcript:
+    def _transcribe(self, page: RenderedPage) -> Transcript:
         content = [
-            {"type": "image_url", "image_url": {"url": _png_data_url(image)}},
+            {"type": "image_url", "image_url": {"url": _png_data_url(page.image)}},
             {"type": "text", "text": DEFAULT_PROMPT},
         ]
-        completion = self._client.complete({"messages": [{"role": "user", "content": content}], **self._options})
-        match completion:
-            case {"choices": [{"message": {"content": str() | None as text}, "finish_reason": reason}]}:
-                if reason in ("stop", "length"):
-                    return Transcript(text or "", cut_off=reason == "length")
-        raise ValueError(f"The server's answer is not a finished completion: {completion!s:.300}")
+        request = {"messages": [{"role": "user", "content": content}], **self._options}
+        text, finish_reason = self._client.write(request, StreamWatch() if self._stop_loops else None)
+        if finish_reason not in ("stop", "length", None):
+            raise ValueError(f"The server's answer is not a finished completion: it ended with {finish_reason!r}.")
+        return Transcript(text, cut_off=finish_reason != "stop")
 
 
 def _png_data_url(image: Image.Image) -> str:
@@ -172,55 +197,3 @@ def _png_data_url(image: Image.Image) -> str:
     png = io.BytesIO()
     image.save(png, "PNG", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(png.getbuffer()).decode()
-
-
-def parse_pages(parser: Parser, wanted: Iterable[tuple[PageFile, int]]) -> Iterator[ParsedPage]:
-    """In the order of finishing. A page is decoded only when there is room for it, which bounds the memory."""
-    if parser._concurrency > 1:
-        yield from _parse_in_threads(parser, wanted)
-        return
-    for file, number in wanted:
-        yield _parse_page(parser, file, number)
-
-
-def failed_page(number: int, error: BaseException) -> Page:
-    if isinstance(error, MemoryError) and not str(error):
-        return Page(number=number, error="The memory ran out. Close other programs, or lower the dpi.")
-    return Page(number=number, error=str(error) or type(error).__name__)
-
-
-def _parse_in_threads(parser: Parser, wanted: Iterable[tuple[PageFile, int]]) -> Iterator[ParsedPage]:
-    """Not with an executor: Python waits for its threads at exit, so Ctrl-C would hang until the server answers."""
-    finished: SimpleQueue[ParsedPage | BaseException] = SimpleQueue()
-
-    def work(file: PageFile, number: int) -> None:
-        try:
-            finished.put(_parse_page(parser, file, number))
-        except BaseException as error:
-            finished.put(error)
-
-    def wait_for_one() -> ParsedPage:
-        result = finished.get()
-        if isinstance(result, BaseException):
-            raise result
-        return result
-
-    running = 0
-    for file, number in wanted:
-        if running == parser._concurrency:
-            yield wait_for_one()
-            running -= 1
-        threading.Thread(target=work, args=(file, number), daemon=True).start()
-        running += 1
-    for _ in range(running):
-        yield wait_for_one()
-
-
-def _parse_page(parser: Parser, file: PageFile, number: int) -> ParsedPage:
-    try:
-        image = file.read(number)
-        text, cut_off = parser._transcribe(image)
-    except PAGE_ERRORS as error:
-        return ParsedPage(file, failed_page(number, error))
-    page = Page.from_output(text, image.width, image.height, number=number, dpi=file.dpi, cut_off=cut_off)
-    return ParsedPage(file, page)

@@ -1,6 +1,7 @@
 """Pages and task prompts -> Parse's inputs."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from nemotron_h_vl.prompts.tokenizing import check_characters, is_far_too_long, 
 DEFAULT_PROMPT = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 PAGE_TOKEN = "<pad>"  # vLLM's placeholder for the page, ahead of the prompt
 MAX_PROMPT_TOKENS = 131_072  # far past the context: it only bounds the memory for tokenizing
+CONTROL_TOKEN = re.compile(r"</?s>|<pad>|<bbox>|<(?:predict|output|no)_\w+>")
 PAGE_OPTIONS = {*FILE_LIMITS, "content_hw"}
 # It loops over the parts itself: otherwise vLLM would put a newline after the placeholder, which changes the output.
 CHAT_TEMPLATE = """\
@@ -95,6 +97,18 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
         if pages or text is None:
             output |= self.image_processor(pages, **page_options)  # type: ignore[arg-type]
         return BatchFeature(output, tensor_type=return_tensors)
+
+    def post_process_image_text_to_text(
+        self, generated_outputs: Any, skip_special_tokens: bool = True, **kwargs: Any
+    ) -> list[str]:
+        """For pipelines. Boxes and classes are special tokens too, but they are the answer, so they always stay."""
+        if skip_special_tokens:
+            added = self.tokenizer.get_added_vocab()  # type: ignore[attr-defined]
+            controls = {index for token, index in added.items() if CONTROL_TOKEN.fullmatch(token)}
+            generated_outputs = [
+                [index for index in map(int, row) if index not in controls] for row in generated_outputs
+            ]
+        return [self.tokenizer.decode(row, skip_special_tokens=False, **kwargs) for row in generated_outputs]
 
     def _tokenize(self, prompts: list[str], options: dict[str, Any]) -> dict[str, Any]:
         check_characters(prompts)
