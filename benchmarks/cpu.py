@@ -1,7 +1,6 @@
-"""The slice `M-M*-` and the vision encoder in bfloat16 on a CPU, beside transformers and torch's matrix products.
+"""The slice `M-M*-` and the vision encoder in bfloat16 on a CPU, beside transformers and a limit.
 
-"torch's products alone" leaves out all the model's other work. It is not the hardware's limit: in decoding, torch reads
-the weights at about a third of the memory's speed on a Xeon.
+The limit of decoding is the measured speed of reading memory. That of the others is torch's matrix products alone.
 """
 
 import argparse
@@ -14,6 +13,7 @@ from transformers import CompileConfig, PreTrainedModel
 from benchmarks.common.generation import time_copying, time_streamed_step
 from benchmarks.common.inputs import random_ids
 from benchmarks.common.measure import CPU, describe, median_seconds, medians, seconds_of
+from benchmarks.common.memory_speed import MemoryReader, bytes_of_a_step
 from benchmarks.common.models import NARROW_LAYERS, SLICE, random_language_model
 from benchmarks.common.peers import language_peer, vision_peer
 from benchmarks.common.products import attention_call, products_of
@@ -25,8 +25,8 @@ from nemotron_h_vl.radio.modeling_radio import RADIOModel
 
 PROMPT = 512
 STEPS = 16
-REPEATS = 5
-HEADER = ["", "This model", "transformers", "torch's products alone", "Share of that"]
+REPEATS = 3
+HEADER = ["", "This model", "transformers", "Limit", "Share of the limit"]
 Row = list[str]
 
 
@@ -62,14 +62,13 @@ def prefill_row(model: NemotronHForCausalLM, peer: PreTrainedModel) -> Row:
 
 def decoding_row(model: NemotronHForCausalLM, peer: PreTrainedModel) -> Row:
     ids = random_ids(1, 2, CPU)
-    attention = attention_call(*head_sizes(model), queries=1, keys=STEPS, is_causal=False)
-    products = products_of(model, partial(model, ids[:, :1]), [attention])
+    reader = MemoryReader()
     rounds = []
     for _ in range(REPEATS):
         ours = time_streamed_step(model, STEPS, input_ids=ids)
         theirs = time_streamed_step(peer, STEPS, input_ids=ids)
-        products_alone = median_seconds([products], CPU, STEPS)[0]
-        rounds.append([ours, theirs, products_alone])
+        reading = bytes_of_a_step(model) / reader.bytes_a_second()
+        rounds.append([ours, theirs, reading])
     return rates("Decoding, tokens/s", 1, *medians(rounds))
 
 
@@ -123,7 +122,7 @@ def time_peer(function: Callable[[], object]) -> float:
     return seconds_of(function, CPU)
 
 
-def rates(name: str, count: int, ours: float, theirs: float, products_alone: float) -> Row:
+def rates(name: str, count: int, ours: float, theirs: float, limit: float) -> Row:
     """From the seconds that each took for `count` things."""
-    cells = [f"{count / seconds:.3g}" for seconds in (ours, theirs, products_alone)]
-    return [name, *cells, f"{products_alone / ours:.0%}"]
+    cells = [f"{count / seconds:.3g}" for seconds in (ours, theirs, limit)]
+    return [name, *cells, f"{limit / ours:.0%}"]

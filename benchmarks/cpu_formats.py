@@ -44,7 +44,7 @@ class Entrant(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--write", action="store_true", help="put the table in docs/benchmarks.md")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="keep llama.cpp's 5 GB of files here, for the next run")
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from benchmarks.common.measure import CPU, seconds_of
-from nemotron_h_vl.ops.native_library import call_kernel
+from nemotron_h_vl.ops.native_library import call_kernel, has_kernels, why_missing
 
 STREAMS = (1, 2, 4, 8)  # that each thread reads side by side; CPUs differ in how many suit them
 ROW_WORDS = 2**18
@@ -15,6 +15,8 @@ ROW_WORDS = 2**18
 class MemoryReader:
     def __init__(self, size: int = 2**30) -> None:
         """`size` is in bytes, and far more than a cache holds."""
+        if not has_kernels():
+            raise SystemExit(f"Measuring the memory needs the CPU kernels. {why_missing()}")
         self.words = torch.ones(size // 4 // ROW_WORDS, ROW_WORDS, dtype=torch.int32)
 
     def bytes_a_second(self) -> float:
@@ -27,11 +29,10 @@ class MemoryReader:
         return self.words.nbytes / min(times)
 
 
-def bytes_of_a_step(*parts: nn.Module) -> int:
-    """The weights that these parts of a model read for one token: all but the embeddings."""
+def bytes_of_a_step(language_model: nn.Module) -> int:
+    """The weights that it reads for one token: all but the embeddings."""
     total = 0
-    for part in parts:
-        for module in part.modules():
-            if not isinstance(module, nn.Embedding):
-                total += sum(tensor.nbytes for tensor in module.parameters(recurse=False))
+    for module in language_model.modules():
+        if not isinstance(module, nn.Embedding):
+            total += sum(tensor.nbytes for tensor in module.parameters(recurse=False))
     return total

@@ -1,7 +1,6 @@
 """A model's matrix products alone on a CPU, each in the form that torch runs fastest.
 
-Their time is the least that a model built on torch's products can take. It is not the hardware's limit: with one row,
-torch reads the weights at about a third of the memory's speed on a Xeon.
+Their time is the least that a model built on torch's products can take on a long input.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,8 +29,6 @@ def linear_call(x: Tensor, weight: Tensor) -> Call:
         "float32, BLAS": lambda: partial(F.linear, x.float(), weight.float()),
         "float32, oneDNN": lambda: partial(float32_linear, x.float(), weight.float()),
     }
-    if len(x) == 1:
-        forms["mv"] = lambda: partial(torch.mv, weight, x[0])
     if len(x) == 1 or has_matrix_unit(x.dtype):  # or these would take minutes to lose
         forms["linear"] = lambda: partial(F.linear, x, weight)
         forms["W x"] = lambda: partial(torch.mm, weight, x.T)
