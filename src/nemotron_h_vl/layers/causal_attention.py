@@ -91,6 +91,8 @@ def _attend_from_end(module: CausalAttention, query: Tensor, key: Tensor, value:
     implementation = attention_implementation(module.config)
     queries = query.shape[2]
     keys = key.shape[2]
+    if queries == 1 and implementation == "sdpa" and query.is_cpu:
+        return _stacked_sdpa(module, query, key, value, None), None
     if queries == 1 or "flash" in implementation or (implementation == "sdpa" and queries == keys):
         return attend(module, query, key, value)
     if implementation != "sdpa":
@@ -129,14 +131,14 @@ def _masked_step(module: CausalAttention, query: Tensor, key: Tensor, value: Ten
     return attend(module, query, key, value, mask)
 
 
-def _stacked_sdpa(module: CausalAttention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def _stacked_sdpa(module: CausalAttention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """For few queries, reading the keys is the cost. A group's heads become more queries of one head, to read once.
 
     The mask is (batch or 1, 1, queries, keys).
     """
     group_size = module.num_key_value_groups
     stacked = rearrange(query, "b (h g) q d -> b h (g q) d", g=group_size)
-    if mask.shape[2] > 1:
+    if mask is not None and mask.shape[2] > 1:
         mask = mask.repeat(1, 1, group_size, 1)
     with flash_before_cudnn(query):
         attended = F.scaled_dot_product_attention(stacked, key, value, mask, dropout_rate(module))

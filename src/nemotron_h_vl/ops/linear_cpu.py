@@ -110,7 +110,11 @@ class OtherProducts(TorchFunctionMode):
         return is_cpu_matrix and x.dtype == weight.dtype == self.dtype and x.numel() > 0
 
 
-@instead_of(F.linear)
+def _linear_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+@instead_of(_linear_in_torch)
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """In float32, on the weights as they are stored. Like torch's 16-bit product, it rounds only the result."""
     rows, columns = weight.shape

@@ -10,7 +10,7 @@ import functools
 import os
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -48,18 +48,20 @@ class Library:
 
     def call(self, function: str, *arguments: Argument) -> None:
         """Tensors must be contiguous and on the CPU, with the dtypes and shapes that the function expects."""
-        error = getattr(self.functions, function)(_torch_threads(), *map(_as_c_value, arguments))
+        error = getattr(self.functions, function)(_torch_threads(), *_as_c_values(arguments))
         if error:
             kind = MemoryError if error == errno.ENOMEM else ValueError
             raise kind(f"The CPU kernel {function} failed: {os.strerror(error)}.")
 
 
-def _as_c_value(argument: Argument) -> ctypes.c_void_p | ctypes.c_double:
-    if isinstance(argument, Tensor):
-        return ctypes.c_void_p(argument.data_ptr())
-    if isinstance(argument, float):
-        return ctypes.c_double(argument)
-    return ctypes.c_void_p(argument)
+def _as_c_values(arguments: Iterable[Argument]) -> Iterator[ctypes.c_void_p | ctypes.c_double]:
+    for argument in arguments:
+        if argument is None or isinstance(argument, int):
+            yield ctypes.c_void_p(argument)
+        elif isinstance(argument, float):
+            yield ctypes.c_double(argument)
+        else:
+            yield ctypes.c_void_p(argument.data_ptr())
 
 
 def suitable_builds() -> list[str]:
@@ -125,7 +127,7 @@ def instead_of(
 
 
 def _is_followed() -> bool:
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._is_tracing():
         return True
     return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
 

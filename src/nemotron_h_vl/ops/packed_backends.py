@@ -23,10 +23,14 @@ class PackedOps:
     input_gradient: Product = input_gradient
 
 
+CPU_TRAINING = PackedOps(exact_product)
+CPU_INFERENCE = PackedOps(inference_product)
+
+
 def select_packed_ops(x: Tensor) -> PackedOps:
     """The operations for this input."""
     if x.is_cpu:
-        return PackedOps(exact_product if torch.is_grad_enabled() else inference_product)
+        return CPU_TRAINING if torch.is_grad_enabled() else CPU_INFERENCE
     if x.is_cuda:
         return PackedOps(product_on_cuda, input_gradient_on_cuda)
     return PackedOps()
