@@ -176,6 +176,7 @@ def test_a_photograph_gives_the_same_text_by_all_three_routes(
     pixel_values = processor(images=PHOTOGRAPH).pixel_values
     new_ids = continuation_by_transformers(model, ids, pixel_values, 8)
     assert continuation_by_transformers(model, ids, pixel_values.flip(0), 8) != new_ids  # so the pixels matter
+    spelled_ids = [token for token in new_ids if token <= VIDEO]  # the head's last rows are padding, without a text
 
     for folder, route in ((checkout, "remote"), (published, "registered"), (exported, "remote")):
         done = run_python("-m", "support.describe_photograph", folder, route, PHOTOGRAPH, question, cwd=tmp_path)
@@ -183,7 +184,7 @@ def test_a_photograph_gives_the_same_text_by_all_three_routes(
         assert json.loads(done.stdout) == {
             "prompt_ids": ids,
             "new_ids": new_ids,
-            "answer": tekken.decode(new_ids),
+            "answer": tekken.decode(spelled_ids),
             "packages": [package, package],
         }
 
