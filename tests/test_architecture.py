@@ -17,6 +17,7 @@ NAME = "nemotron_h_vl"
 # A package imports only from the rows below its own.
 ROWS = [
     {"cli"},
+    {"server"},
     {"chat", "documents", "training", "checkpoints"},
     {"demo", "client"},
     {"nano", "parse"},

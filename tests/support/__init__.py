@@ -35,6 +35,7 @@ OFTEN_ABSENT = (
     "pypdfium2",
     "sklearn",
     "trl",
+    "uvicorn",
 )
 
 

@@ -9,6 +9,7 @@ from nemotron_h_vl.checkpoints.published import NANO
 from nemotron_h_vl.cli.flag_values import amount, count, rate, tolerance
 from nemotron_h_vl.cli.output import as_flag
 from nemotron_h_vl.cli.parse_flags import add_parse_arguments, check_parse_flags
+from nemotron_h_vl.cli.serve_flags import add_serve_arguments, check_serve_flags
 from nemotron_h_vl.cli.shared_flags import (
     LIMIT_FLAGS,
     SERVED_MODEL_HELP,
@@ -44,6 +45,8 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
         if has_unknown_flag or not hasattr(args, "files"):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.files = [*args.files, *rest]
+    if args.command == "serve":
+        check_serve_flags(parser, args)
     if args.command == "parse":
         check_parse_flags(parser, args)
     if args.command in ("ask", "chat", "tiles") and args.revision and not args.model:
@@ -77,6 +80,7 @@ def make_parser() -> ArgumentParser:
     _add_chat_arguments(add_command("chat", "hold a conversation, and attach files along the way"))
     _add_tiles_arguments(add_command("tiles", "show the tiles and tokens that an image or a video becomes"))
     add_parse_arguments(add_command("parse", "turn PDFs and images into Markdown, HTML, JSON or CSV"))
+    _add_serve_arguments(add_command("serve", "answer OpenAI clients over HTTP, one request at a time"))
     _add_export_arguments(add_command("export", "write a checkpoint with this code, for transformers and vLLM"))
     _add_reference_arguments(add_command("reference", "record greedy tokens and log-probabilities for a file of cases"))
     _add_compare_arguments(add_command("compare", "check a recorded reference against an OpenAI-compatible server"))
@@ -119,6 +123,15 @@ def _add_tiles_arguments(parser: ArgumentParser) -> None:
     add_revision_flag(parser)
     _add_media_flags(parser)
     add_limit_flags(parser, without=["max_prompt_tokens"])
+
+
+def _add_serve_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", help=MODEL_HELP)
+    add_revision_flag(parser)
+    add_device_flags(parser)
+    add_serve_arguments(parser)
+    _add_media_flags(parser)
+    add_limit_flags(parser)
 
 
 def _add_export_arguments(parser: ArgumentParser) -> None:

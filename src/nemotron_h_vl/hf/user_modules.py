@@ -8,7 +8,7 @@ from pathlib import Path
 from nemotron_h_vl.hf.flat_modules import PACKAGE, flat_name, flatten
 
 # The packages whose modules are never saved with a checkpoint.
-STAY_BEHIND = ("chat", "checkpoints", "cli", "client", "demo", "documents", "training", "vllm_plugin")
+STAY_BEHIND = ("chat", "checkpoints", "cli", "client", "demo", "documents", "server", "training", "vllm_plugin")
 
 
 def flatten_user_module(path: Path) -> dict[str, bytes]:
