@@ -148,14 +148,14 @@ def test_ask_keeps_typed_tokens_as_text_and_does_not_reason_about_video(drawing,
 
 
 @pytest.mark.parametrize("command", [["ask", "What?"], ["chat"], ["tiles"]], ids=lambda command: command[0])
-@pytest.mark.parametrize("name", ["empty.jpg", "cut.jpg", "cut.mp4", "cut.webm", "text.png", "pages.tif"])
+@pytest.mark.parametrize("name", ["empty.jpg", "cut.jpg", "cut.mp4", "cut.webm", "text.png", "cut.pdf"])
 def test_a_bad_file_gets_one_line_before_any_weights_are_loaded(drawing, film, tmp_path, capsys, command, name):
     path = tmp_path / name
-    if name.startswith("cut"):
+    if name == "cut.pdf":
+        path.write_text("%PDF-1.4")
+    elif name.startswith("cut"):
         whole = Path(drawing if name == "cut.jpg" else film(path.suffix)).read_bytes()
         path.write_bytes(whole[: len(whole) * 2 // 3])
-    elif name == "pages.tif":
-        picture(0, 9, 9).save(path, save_all=True, append_images=[picture(1, 9, 9)])
     else:
         path.write_text("" if name == "empty.jpg" else "Some text")
     assert main([*command, str(path), "--model", "demo"]) == 1

@@ -4,7 +4,6 @@ import errno
 import io
 import re
 import shutil
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +11,8 @@ import torch
 from support import picture
 
 from nemotron_h_vl import NemotronH_Nano_VL_V2, demo
-from nemotron_h_vl.cli import answering, typed_lines, waiting
+from nemotron_h_vl.chat.streaming import Delta
+from nemotron_h_vl.cli import printing, typed_lines, waiting
 from nemotron_h_vl.cli.main import main
 from nemotron_h_vl.cli.typed_lines import file_names, is_dragged_file, read_lines
 
@@ -55,9 +55,8 @@ def test_an_answer_survives_a_pipe_in_a_code_page(monkeypatch, chosen, written):
         monkeypatch.setenv("PYTHONIOENCODING", chosen)
     pipe = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", newline="\n")
     monkeypatch.setattr("sys.stdout", pipe)
-    arrow = SimpleNamespace(decode=lambda *_, **__: "é → b")
-    streamer = answering.AnswerStreamer
-    monkeypatch.setattr(answering, "AnswerStreamer", lambda _, **options: streamer(arrow, **options))
+    add = printing.TextPrinter.add
+    monkeypatch.setattr(printing.TextPrinter, "add", lambda self, _: add(self, Delta(answer="é → b")))
     assert main(["ask", "What?", "--model=demo", "--max-new-tokens=1"]) == 0
     assert pipe.buffer.getvalue() == written
 

@@ -1,4 +1,4 @@
-"""Merge a PEFT adapter into a checkpoint's weights, a layer at a time."""
+"""Merge a PEFT adapter into a checkpoint's weights, a layer at a time, or apply it to a loaded model."""
 
 import importlib.util
 import logging
@@ -37,7 +37,7 @@ class Adapter:
 
     def __init__(self, name: str) -> None:
         if not importlib.util.find_spec("peft"):
-            raise ValueError("Merging an adapter needs PEFT: pip install peft")
+            raise ValueError("An adapter needs PEFT: pip install peft")
         import peft
 
         self.name = name
@@ -82,11 +82,39 @@ class Adapter:
         `files` hold the checkpoint's unquantised weights. If the embeddings were resized for the adapter,
         `checkpoint.config` gets their size.
         """
-        import peft
-
         base = self._map_base(checkpoint, files)
         names = [name for name in base.state_dict() if name not in base.all_tied_weights_keys]
         tied = dict(base.all_tied_weights_keys)
+        model = self._wrap(base, checkpoint)
+
+        unmerged = _take_out_tuner_layers(base, names)
+        model.merge_and_unload(safe_merge=True)  # what is left: modules_to_save and trainable tokens
+        for copy, original in tied.items():
+            is_adapted = {copy.removesuffix(".weight"), original.removesuffix(".weight")} & unmerged.keys()
+            if is_adapted or not base.get_parameter(copy).equal(base.get_parameter(original)):
+                raise ValueError(
+                    f"The adapter {self.name} changes {copy} and {original} separately, and {checkpoint.title} "
+                    "stores them as one matrix. It cannot be merged: load it with PEFT, or train it without them."
+                )
+        return _merge_lazily(base, names, unmerged)
+
+    @torch.no_grad()
+    def apply_to(self, model: PreTrainedModel, checkpoint: AnyCheckpoint) -> None:
+        """Change the checkpoint's loaded model in place. Packed or tied weights cannot be merged into, and stay."""
+        resized = self._resized_matrices(model, checkpoint)
+        if resized:
+            model.resize_token_embeddings(checkpoint.config.get_text_config().vocab_size, mean_resizing=False)
+        for name, matrix in resized.items():
+            model.get_parameter(name).copy_(matrix)
+        can_merge = not checkpoint.is_quantized() and not model.all_tied_weights_keys
+        wrapped = self._wrap(model, checkpoint)
+        if can_merge:
+            wrapped.merge_and_unload()
+        model.eval()
+
+    def _wrap(self, base: PreTrainedModel, checkpoint: AnyCheckpoint) -> "PeftModel | PeftMixedModel":
+        import peft
+
         embeddings = checkpoint.config.get_text_config().vocab_size
         if self.last_trained_token >= embeddings:
             raise ValueError(
@@ -101,17 +129,31 @@ class Adapter:
                 f"The adapter {self.name} does not fit {checkpoint.name}: {len(mismatched)} tensor(s) are missing, "
                 f"have no place or have another shape, such as {mismatched[0]}."
             )
+        return model
 
-        unmerged = _take_out_tuner_layers(base, names)
-        model.merge_and_unload(safe_merge=True)  # what is left: modules_to_save and trainable tokens
-        for copy, original in tied.items():
-            is_adapted = {copy.removesuffix(".weight"), original.removesuffix(".weight")} & unmerged.keys()
-            if is_adapted or not base.get_parameter(copy).equal(base.get_parameter(original)):
+    def _resized_matrices(self, model: PreTrainedModel, checkpoint: AnyCheckpoint) -> dict[str, Tensor]:
+        """The embeddings and their head, if the adapter has another number of them. `checkpoint.config` gets it."""
+        with_a_row_per_token = (model.get_input_embeddings(), model.get_output_embeddings())
+        layers = [name for name, module in model.named_modules() if module in with_a_row_per_token]
+        saved = {f"{layer}.weight": _whole_matrix(self.tensors, layer) for layer in layers}
+        matrices = {name: matrix for name, matrix in saved.items() if matrix is not None}
+        text_config = checkpoint.config.get_text_config()
+        sizes = {len(matrix) for matrix in matrices.values()} - {text_config.vocab_size}
+        if not sizes:
+            return {}
+        if not self.source.find("tokenizer.json"):
+            raise ValueError(
+                f"The adapter {self.name} has {max(sizes):,} embeddings in place of {text_config.vocab_size:,}, "
+                "but no tokenizer that says which tokens they are. Save the processor beside the adapter."
+            )
+        for name in saved:
+            if name not in matrices and name not in model.all_tied_weights_keys:
                 raise ValueError(
-                    f"The adapter {self.name} changes {copy} and {original} separately, and {checkpoint.title} "
-                    "stores them as one matrix. It cannot be merged: load it with PEFT, or train it without them."
+                    f"The adapter {self.name} was trained with {max(sizes):,} embeddings, but does not hold the "
+                    f"resized {name}. Train it with both {' and '.join(layers)} in modules_to_save."
                 )
-        return _merge_lazily(base, names, unmerged)
+        text_config.vocab_size = max(sizes)
+        return matrices
 
     def _read_tensors(self) -> dict[str, Tensor]:
         import peft
@@ -129,31 +171,30 @@ class Adapter:
         """A model whose tensors are the checkpoint's files. Resized embeddings, and their head, are the adapter's."""
         tensors = map_tensors(files)
         model: PreTrainedModel = checkpoint.empty_model()
-        with_a_row_per_token = (model.get_input_embeddings(), model.get_output_embeddings())
-        layers = [name for name, module in model.named_modules() if module in with_a_row_per_token]
-        saved = {f"{layer}.weight": _whole_matrix(self.tensors, layer) for layer in layers}
-        text_config = checkpoint.config.get_text_config()
-        sizes = {len(matrix) for matrix in saved.values() if matrix is not None} - {text_config.vocab_size}
-        if sizes:
-            if not self.source.find("tokenizer.json"):
-                raise ValueError(
-                    f"The adapter {self.name} has {max(sizes):,} embeddings in place of {text_config.vocab_size:,}, "
-                    "but no tokenizer that says which tokens they are. Save the processor beside the adapter."
-                )
-            text_config.vocab_size = max(sizes)
-            for name, matrix in saved.items():
-                if matrix is not None:
-                    tensors[name] = matrix.to(tensors.get(name, matrix).dtype, copy=True)
-                elif name not in model.all_tied_weights_keys:
-                    raise ValueError(
-                        f"The adapter {self.name} was trained with {max(sizes):,} embeddings, but does not hold the "
-                        f"resized {name}. Train it with both {' and '.join(layers)} in modules_to_save."
-                    )
+        resized = self._resized_matrices(model, checkpoint)
+        if resized:
+            for name, matrix in resized.items():
+                tensors[name] = matrix.to(tensors.get(name, matrix).dtype, copy=True)
             model = checkpoint.empty_model()
         with blaming(f"With {checkpoint.name}, the adapter {self.name}", OTHER_MODEL):
             model.load_state_dict(tensors, strict=False, assign=True)
         model.tie_weights()
         return model
+
+
+def check_vocabulary(checkpoint: AnyCheckpoint, processor: ProcessorMixin, adapter: Adapter | None) -> None:
+    tokens = len(processor.tokenizer)
+    embeddings = checkpoint.config.get_text_config().vocab_size
+    if adapter and adapter.last_trained_token >= tokens:
+        raise ValueError(
+            f"The adapter {adapter.name} trains token {adapter.last_trained_token:,}, which the tokenizer does not "
+            "have. Save the processor beside the adapter."
+        )
+    if tokens > embeddings:
+        advice = (
+            SAVE_EMBEDDINGS if adapter else "Call model.resize_token_embeddings(len(tokenizer)), and save it again."
+        )
+        raise ValueError(f"The tokenizer has {tokens:,} tokens, and the model only {embeddings:,} embeddings. {advice}")
 
 
 def _whole_matrix(stored: Mapping[str, Tensor], layer: str) -> Tensor | None:

@@ -11,7 +11,7 @@ from typing import cast
 from tqdm import tqdm
 from transformers import ProcessorMixin
 
-from nemotron_h_vl.checkpoints.adapters import SAVE_EMBEDDINGS, Adapter
+from nemotron_h_vl.checkpoints.adapters import Adapter, check_vocabulary
 from nemotron_h_vl.checkpoints.checks import check_processor
 from nemotron_h_vl.checkpoints.destination import check_folder, staged_checkpoint
 from nemotron_h_vl.checkpoints.files import map_tensors
@@ -68,7 +68,7 @@ def export_checkpoint(
     processor = _prepare_processor(checkpoint, adapter, for_vllm)
     files = checkpoint.fetch_weights()
     merged = adapter.merge_into(checkpoint, files) if adapter else None
-    _check_vocabulary(checkpoint, processor, adapter)
+    check_vocabulary(checkpoint, processor, adapter)
     checkpoint.config.architectures = [checkpoint.model_class.__name__]
 
     with staged_checkpoint(destination, overwrite) as folder:
@@ -131,21 +131,6 @@ def _warn_of_differences(config: NemotronH_Nano_VL_V2_Config, processor: Nemotro
 def _warn_if_different(name: str, here: object, in_vllm: object) -> None:
     if here != in_vllm:
         warnings.warn(f"{name} is {here!r} here, but vLLM will use {in_vllm!r}.", stacklevel=2)
-
-
-def _check_vocabulary(checkpoint: AnyCheckpoint, processor: ProcessorMixin, adapter: Adapter | None) -> None:
-    tokens = len(processor.tokenizer)
-    embeddings = checkpoint.config.get_text_config().vocab_size
-    if adapter and adapter.last_trained_token >= tokens:
-        raise ValueError(
-            f"The adapter {adapter.name} trains token {adapter.last_trained_token:,}, which the tokenizer does not "
-            "have. Save the processor beside the adapter."
-        )
-    if tokens > embeddings:
-        advice = (
-            SAVE_EMBEDDINGS if adapter else "Call model.resize_token_embeddings(len(tokenizer)), and save it again."
-        )
-        raise ValueError(f"The tokenizer has {tokens:,} tokens, and the model only {embeddings:,} embeddings. {advice}")
 
 
 def _size_of_weights(checkpoint: AnyCheckpoint, files: list[Path], algorithm: str | None) -> int:

@@ -51,6 +51,19 @@ class Source:
             raise FileNotFoundError(f"{name} is not a folder, a repo id such as owner/name, or 'demo'.")
         self.folder = self._download(revision, settings)
 
+    @property
+    def full_name(self) -> str:
+        """The same however a folder's path was written."""
+        return self.name if self.is_download or self.name == "demo" else str(self.folder.resolve())
+
+    def stamp(self) -> object:
+        """JSON values that change when the files do: a download's commit, or the sizes and times in a folder."""
+        if self.is_download:
+            return self.folder.name
+        suffixes = (".bin", ".jinja", ".json", ".safetensors")
+        files = sorted(file for file in self.folder.iterdir() if file.suffix in suffixes)
+        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
     def fetch(self, *patterns: str, top_level_only: bool = False) -> None:
         """From the commit that the settings came from, even if its branch has moved on since."""
         if self.is_download:

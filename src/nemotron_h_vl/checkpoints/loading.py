@@ -1,14 +1,15 @@
 """Open a checkpoint, and say what stands in the way before downloading or loading its weights."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
+from transformers.utils.logging import set_tqdm_hook
 
 from nemotron_h_vl.checkpoints.checks import blaming, check_config, check_processor, check_tensors
 from nemotron_h_vl.checkpoints.choice import nano_footprints
@@ -46,6 +47,8 @@ from nemotron_h_vl.quantization.modelopt import (
 logger = logging.getLogger(__name__)
 
 VISION_PREFIXES = ("vision_model.", "mlp1.")
+# A quick load shows no bar, and a slow one leaves none behind.
+LOADING_BAR = {"delay": 2.0, "leave": False, "bar_format": "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"}
 
 Config = TypeVar("Config", bound=PreTrainedConfig)
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -158,7 +161,7 @@ class Checkpoint(Generic[Config, Model, Processor]):
         # One GPU, unless the model needs more: layers on several run one after another, which gains nothing.
         device_map = {"cuda": "sequential", "cpu": None}.get(self.device, self.device)
         dtype = self._dtype_on(self.device) or "auto"
-        with self.explaining_memory():
+        with self.explaining_memory(), _passing_bars():
             model: Model = self.model_class.from_pretrained(
                 self.folder, config=self.config, device_map=device_map, dtype=dtype
             )
@@ -250,6 +253,18 @@ class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalL
 
 
 AnyCheckpoint = NanoCheckpoint | ParseCheckpoint
+
+
+@contextmanager
+def _passing_bars() -> Iterator[None]:
+    def make_bar(factory: Callable[..., object], args: tuple[Any, ...], options: dict[str, Any]) -> object:
+        return factory(*args, **options | LOADING_BAR)
+
+    earlier = set_tqdm_hook(make_bar)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
 
 
 def open_checkpoint(name: str, revision: str | None = None) -> AnyCheckpoint:

@@ -2,13 +2,23 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from nemotron_h_vl.checkpoints.published import NANO
+from nemotron_h_vl.cli.answer_flags import (
+    MODEL_HELP,
+    add_answer_flags,
+    add_model_flags,
+    add_page_flags,
+    add_printing_flags,
+)
+from nemotron_h_vl.cli.batch_flags import add_batch_arguments, check_batch_flags
 from nemotron_h_vl.cli.flag_values import amount, count, rate, tolerance
 from nemotron_h_vl.cli.output import as_flag
 from nemotron_h_vl.cli.parse_flags import add_parse_arguments, check_parse_flags
+from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.cli.serve_flags import add_serve_arguments, check_serve_flags
 from nemotron_h_vl.cli.shared_flags import (
     LIMIT_FLAGS,
@@ -22,7 +32,6 @@ from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
 Options = dict[str, Any]  # keyword arguments for a processor
 
 DEFAULT_MODEL = NANO
-MODEL_HELP = "a repo id, a folder, or 'demo' for the toy model in this package"
 FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
 WITH_DEFAULT = " (default: %(default)s)"
 
@@ -41,7 +50,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     parser = make_parser()
     args, rest = parser.parse_known_args(argv)
     if rest:  # argparse loses files that follow a flag
-        has_unknown_flag = any(word.startswith("-") for word in rest)
+        has_unknown_flag = any(word.startswith("-") and word != STDIN for word in rest)
         if has_unknown_flag or not hasattr(args, "files"):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.files = [*args.files, *rest]
@@ -49,7 +58,13 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
         check_serve_flags(parser, args)
     if args.command == "parse":
         check_parse_flags(parser, args)
-    if args.command in ("ask", "chat", "tiles") and args.revision and not args.model:
+    if args.command == "batch":
+        check_batch_flags(parser, args)
+    if args.command == "ask" and [args.question, *args.files].count(STDIN) > 1:
+        parser.error("stdin holds one thing, so give - only once")
+    if args.command == "chat" and STDIN in args.files:
+        parser.error("chat reads its messages from stdin, so a file cannot come from there")
+    if args.command in ("ask", "chat", "batch", "tiles") and args.revision and not args.model:
         parser.error("--revision needs --model")
     return args
 
@@ -70,14 +85,16 @@ def only_limits(options: Options) -> Options:
 
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="nemotron-h-vl", description="Run NVIDIA's Nemotron Nano 2 VL and Parse.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str) -> ArgumentParser:
         sentence = summary[0].upper() + summary[1:] + "."
         return commands.add_parser(name, help=summary, description=sentence)
 
-    _add_ask_arguments(add_command("ask", "answer a question about images and videos"))
+    _add_ask_arguments(add_command("ask", "answer a question about images, videos and PDFs"))
     _add_chat_arguments(add_command("chat", "hold a conversation, and attach files along the way"))
+    _add_batch_arguments(add_command("batch", "ask one question of many files, or answer a file of chats"))
     _add_tiles_arguments(add_command("tiles", "show the tiles and tokens that an image or a video becomes"))
     add_parse_arguments(add_command("parse", "turn PDFs and images into Markdown, HTML, JSON or CSV"))
     _add_serve_arguments(add_command("serve", "answer OpenAI clients over HTTP, one request at a time"))
@@ -88,24 +105,36 @@ def make_parser() -> ArgumentParser:
     return parser
 
 
+def _version() -> str:
+    try:
+        return metadata.version("nemotron-h-vl")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _add_ask_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("question", metavar="QUESTION")
-    _add_chat_arguments(parser)
+    parser.add_argument("question", metavar="QUESTION", help="- reads it from stdin")
+    parser.add_argument("files", metavar="FILE", nargs="*", default=[], help=f"a PDF, {FILE_HELP}, or - for stdin")
+    _add_conversation_flags(parser)
 
 
 def _add_chat_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="*", default=[], help=FILE_HELP)
-    parser.add_argument(
-        "--model",
-        metavar="NAME_OR_FOLDER",
-        help=MODEL_HELP + "; by default NVIDIA's BF16 checkpoint if it fits in memory, or else a smaller one",
-    )
-    add_revision_flag(parser)
-    add_device_flags(parser)
-    parser.add_argument(
-        "--max-new-tokens", metavar="N", type=count, help="longest answer (default: 1024, or 16384 with reasoning)"
-    )
-    parser.add_argument("--think", action="store_true", help="reason before answering")
+    parser.add_argument("files", metavar="FILE", nargs="*", default=[], help=f"a PDF, {FILE_HELP}")
+    parser.add_argument("--resume", metavar="FILE", type=Path, help="go on from a chat that /save wrote")
+    _add_conversation_flags(parser)
+
+
+def _add_conversation_flags(parser: ArgumentParser) -> None:
+    add_model_flags(parser)
+    add_answer_flags(parser)
+    add_printing_flags(parser)
+    add_page_flags(parser)
+    _add_media_flags(parser)
+    add_limit_flags(parser)
+
+
+def _add_batch_arguments(parser: ArgumentParser) -> None:
+    add_batch_arguments(parser)
     _add_media_flags(parser)
     add_limit_flags(parser)
 

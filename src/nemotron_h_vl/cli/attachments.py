@@ -1,11 +1,15 @@
 """Files named on the command line -> parts of a message, each decoded once and under the checkpoint's limits."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from nemotron_h_vl.chat.media_decoder import Decoded, MediaDecoder, MediaItem
 from nemotron_h_vl.cli.arguments import OWN_FILES, Options
+from nemotron_h_vl.cli.output import report
+from nemotron_h_vl.cli.pages import PageChoice, Pages
+from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.media.files import MediaFile, UnreadableFileError, local_path
 from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits
@@ -14,23 +18,34 @@ from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
 from nemotron_h_vl.prompts.messages import Part
 
+VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv"
+MEDIA_SUFFIXES = (*FRAME_SUFFIXES, *VIDEO_SUFFIXES.split(), ".pdf")  # the files that `batch` takes from a folder
+
 
 def check_paths(names: Iterable[str]) -> None:
     """A mistyped name is the commonest mistake, and needs no model to be seen."""
     for name in names:
         path = local_path(name, Limits())
-        if path is not None and not _is_folder(name):
+        if path is not None and name != STDIN and not _is_folder(name):
             MediaFile(name, Limits())
 
 
-def attach(names: Iterable[str], processor: NemotronNanoVLV2Processor, options: Options) -> list[Decoded]:
+def attach(
+    names: Iterable[str], processor: NemotronNanoVLV2Processor, options: Options, choice: PageChoice
+) -> list[Decoded]:
+    """Each chosen page of a document is an image."""
     decoder = MediaDecoder(processor, options | OWN_FILES)
     attached: list[Decoded] = []
     for name in names:
         item = open_item(name, decoder.limits)
-        earlier = [decoded.item._replace(source=decoded) for decoded in attached]  # they count towards the limits
-        with explaining_format(item):
-            attached = decoder.decode([*earlier, item])
+        pages = choice.open(item.source, decoder.limits)
+        items = [item] if pages is None else _page_items(pages, processor, decoder.limits)
+        for item in items:
+            earlier = [decoded.item._replace(source=decoded) for decoded in attached]  # they count towards the limits
+            with explaining_format(item):
+                attached = decoder.decode([*earlier, item])
+        if _is_folder(name):
+            report(f"{name} is read as the frames of one video. To ask about each file in it, use nemotron-h-vl batch.")
     return attached
 
 
@@ -38,11 +53,11 @@ def as_parts(attached: Iterable[Decoded]) -> list[Part]:
     return [{"type": decoded.item.kind, decoded.item.kind: decoded} for decoded in attached]
 
 
-def open_item(name: str, limits: Limits) -> MediaItem:
+def open_item(name: str | MediaFile, limits: Limits) -> MediaItem:
     """The content tells an image from a video, whatever the name ends in. A folder holds a video's frames."""
-    if _is_folder(name):
+    if isinstance(name, str) and _is_folder(name):
         return MediaItem("video", name)
-    file = MediaFile(name, limits)
+    file = MediaFile.of(sys.stdin.buffer if name == STDIN else name, limits)
     return MediaItem("image" if _is_still(file) else "video", file)
 
 
@@ -56,6 +71,22 @@ def explaining_format(item: MediaItem) -> Iterator[None]:
             name = item.source.name
             raise ValueError(f"Cannot read {name}: it is neither an image nor a video, or is cut off") from error
         raise
+
+
+def _page_items(pages: Pages, processor: NemotronNanoVLV2Processor, limits: Limits) -> Iterator[MediaItem]:
+    """A document that is too long is refused before any page is drawn."""
+    tokens = 0
+    for number in pages.numbers:
+        try:
+            pages.file.check(number)
+        except ValueError as error:
+            raise ValueError(f"{pages.name}, page {number}: {error}") from error
+        width, height = pages.file.sizes[number - 1]
+        tokens += processor.count_image_tokens(width, height, limits.max_num_tiles)
+    subject = f"The {len(pages.numbers):,} page(s) of {pages.name} have {tokens:,} tokens"
+    limits.enforce("max_prompt_tokens", tokens, subject, "choose fewer with --pages, or ask about each with batch")
+    for number in pages.numbers:
+        yield MediaItem("image", pages.read(number))
 
 
 def _is_folder(name: str) -> bool:

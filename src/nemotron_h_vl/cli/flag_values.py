@@ -34,6 +34,14 @@ def tolerance(text: str) -> float:
     return _number(text, float, lambda value: value >= 0, "a number of 0 or more")
 
 
+def temperature(text: str) -> float:
+    return _number(text, float, lambda value: value == 0 or 0.001 <= value <= 100, "0, or from 0.001 to 100")
+
+
+def seed(text: str) -> float:
+    return _number(text, int, lambda value: 0 <= value < 2**63, "an integer of 0 or more, below 2**63")
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", text):
         raise ArgumentTypeError(f"must be cpu, cuda, cuda:N or mps, not {text!r}")

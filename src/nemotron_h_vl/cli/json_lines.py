@@ -8,25 +8,24 @@ from nemotron_h_vl.client.openai import JsonObject
 
 def read_objects(path: Path) -> dict[int, JsonObject]:
     """By line number."""
-    lines = _read_text(path).split("\n")  # splitlines would also split inside a string, at U+2028
+    lines = decode_text(path.read_bytes(), str(path)).split("\n")  # splitlines would also split a string, at U+2028
     objects = {}
     for number, line in enumerate(lines, 1):
         if line.strip():
-            objects[number] = _parse_line(line, f"{path}, line {number}")
+            objects[number] = parse_line(line, f"{path}, line {number}")
     if not objects:
         raise ValueError(f"{path} is empty.")
     return objects
 
 
-def _read_text(path: Path) -> str:
-    content = path.read_bytes()
+def decode_text(content: bytes, name: str) -> str:
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
+        raise ValueError(f"{name} is not UTF-8 text: {error}") from error
 
 
-def _parse_line(line: str, place: str) -> JsonObject:
+def parse_line(line: str, place: str) -> JsonObject:
     try:
         value = json.loads(line)
     except json.JSONDecodeError as error:

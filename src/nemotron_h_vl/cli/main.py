@@ -7,7 +7,8 @@ from importlib import import_module
 
 from nemotron_h_vl.checkpoints.exhaustion import is_out_of_memory
 from nemotron_h_vl.cli.arguments import parse_arguments, processor_options
-from nemotron_h_vl.cli.output import USER_ERRORS, report_error, reporting, write_any_character
+from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error, reporting, write_any_character
+from nemotron_h_vl.cli.preflight import prepare
 
 # As a shell reports a program that a signal ended: 128 and the signal's number.
 INTERRUPTED = 130
@@ -19,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     write_any_character()
     try:
         with reporting():
+            prepare(args)
+            if args.command in ("ask", "chat", "batch", "serve") and "torch" not in sys.modules:
+                report("Starting PyTorch")
             # Imported late, because torch takes seconds to import and --help should not.
             command = import_module(f".{args.command}", __package__)
             command.run(args, processor_options(args))

@@ -49,11 +49,14 @@ def describe(error: BaseException | str) -> str:
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
-def report_error(error: BaseException | str) -> None:
+def describe_with_flags(error: BaseException | str) -> str:
     """With the library's options under their names as flags."""
     message = OPTION_NAME.sub(lambda option: as_flag(option[0]), describe(error))
-    message = KEYWORD.sub(lambda keyword: f"{as_flag(keyword[1])} {keyword[2] or ''}".rstrip(), message)
-    report(f"nemotron-h-vl: {message}")
+    return KEYWORD.sub(lambda keyword: f"{as_flag(keyword[1])} {keyword[2] or ''}".rstrip(), message)
+
+
+def report_error(error: BaseException | str) -> None:
+    report(f"nemotron-h-vl: {describe_with_flags(error)}")
 
 
 def write_any_character() -> None:
