@@ -25,14 +25,15 @@ ARM = {
     "neon_dot": ["-DUSE_NEON", "-DUSE_DOT", "-march=armv8.2-a+dotprod"],
 }
 BUILDS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
+AMX = [*X86["avx512"], "-mavx512vbmi", "-mamx-tile", "-mamx-bf16"]  # from GCC 11 and Clang 12 on
 
 
-def library(name: str, flags: list[str]) -> Extension:
+def library(name: str, source: str, flags: list[str]) -> Extension:
     # Some builds of Python for macOS would otherwise compile for both of its architectures.
     architecture = ["-arch", platform.machine()] if sys.platform == "darwin" else []
     return Extension(
         f"nemotron_h_vl.ops.native.{name}",
-        sources=[(SOURCES / "kernels.cpp").as_posix()],
+        sources=[(SOURCES / source).as_posix()],
         depends=sorted(header.as_posix() for header in SOURCES.glob("*.h")),
         extra_compile_args=[*FLAGS, *flags, *architecture],
         extra_link_args=architecture,
@@ -41,6 +42,13 @@ def library(name: str, flags: list[str]) -> Extension:
     )
 
 
-if __name__ == "__main__":
+def libraries() -> list[Extension]:
     builds = BUILDS.get(platform.machine(), {})
-    setup(ext_modules=[library(name, flags) for name, flags in builds.items()])
+    extensions = [library(name, "kernels.cpp", flags) for name, flags in builds.items()]
+    if builds is X86 and sys.platform == "linux":
+        extensions.append(library("amx", "amx.cpp", AMX))
+    return extensions
+
+
+if __name__ == "__main__":
+    setup(ext_modules=libraries())

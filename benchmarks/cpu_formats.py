@@ -50,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def run(args: argparse.Namespace) -> None:
-    if native_library.LIBRARY is None:
+    if not native_library.has_kernels():
         raise SystemExit(f"There are no CPU kernels to measure. {native_library.why_missing()}")
-    versions = f"llama-cpp-python {native_llama().__version__}, {native_library.LIBRARY.name} kernels"
+    versions = f"llama-cpp-python {native_llama().__version__}, kernels {native_library.describe_kernels()}"
     plain = random_language_model(CPU, torch.bfloat16, hybrid_override_pattern=SLICE)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:

@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.common.measure import CPU, describe
 from benchmarks.common.packed_layers import packed_copy
 from benchmarks.common.report import markdown_table
+from nemotron_h_vl.ops import native_library
 from nemotron_h_vl.ops.linear_cpu import fast_products
 from nemotron_h_vl.ops.native_library import has_kernels, why_missing
 from nemotron_h_vl.ops.packed_native import EXACT_VARIABLE
@@ -44,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     plain = window_losses(model, windows)
     with mock.patch.dict(os.environ, {EXACT_VARIABLE: "1"}):
         exact = window_losses(packed, windows)
-    with mock.patch.dict(os.environ, {EXACT_VARIABLE: "0"}):
+    # AMX would multiply a whole window exactly, and hide what the rounding does to a step of decoding.
+    with mock.patch.dict(os.environ, {EXACT_VARIABLE: "0"}), mock.patch.object(native_library, "AMX_LIBRARY", None):
         rounded = window_losses(packed, windows)
 
     rows = [

@@ -1,6 +1,5 @@
 """The package as users install it, run from outside the checkout."""
 
-import platform
 import shutil
 import subprocess
 import tarfile
@@ -12,7 +11,7 @@ from support.native_builds import SETUP
 
 PIP = ("-m", "pip", "--quiet")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
-BUILDS = SETUP["BUILDS"].get(platform.machine(), {}) if shutil.which("c++") else {}
+LIBRARIES = SETUP["libraries"]() if shutil.which("c++") else []
 
 
 def installed_files(clone):
@@ -47,7 +46,7 @@ def files_in(folder):
 def test_the_sdist_holds_the_project_and_its_wheel_the_package_whose_command_answers(clone, tmp_path):
     project = {name for name in files_in(clone) if not name.startswith(".")}
     package_files = {f"nemotron_h_vl/{name}" for name in installed_files(clone)}
-    package_files |= {f"nemotron_h_vl/ops/native/{name}.abi3.so" for name in BUILDS}
+    package_files |= {f"{library.name.replace('.', '/')}.abi3.so" for library in LIBRARIES}
     run_python("-c", f"from setuptools import build_meta; build_meta.build_sdist({str(tmp_path)!r})", cwd=clone)
     (sdist,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:

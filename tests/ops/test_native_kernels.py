@@ -36,6 +36,7 @@ def build(request, programs):
 @pytest.fixture
 def kernels(build, monkeypatch):
     monkeypatch.setattr(native_library, "LIBRARY", build)
+    monkeypatch.setattr(native_library, "AMX_LIBRARY", None)
     monkeypatch.setattr(packed_native, "has_matrix_unit", lambda dtype: False)
     monkeypatch.delenv(packed_native.EXACT_VARIABLE, raising=False)
     torch.manual_seed(0)
@@ -163,6 +164,44 @@ def test_a_row_gives_the_same_bits_alone_as_among_others(kernels):
         assert torch.equal(product(x)[[0, 10]], torch.stack([product(x[0]), product(x[10])]))
 
 
+@pytest.fixture
+def amx():
+    if not native_library.has_amx_kernel():
+        pytest.skip("needs a CPU with AMX")
+    torch.manual_seed(0)
+    return lambda x, *matrix: packed_native.PackedMatrix(*matrix).multiply_on_amx(x.bfloat16())
+
+
+@pytest.mark.parametrize(("algorithm", "column_multiple"), [("FP8", 1), ("NVFP4", 16)])
+def test_the_product_on_amx_is_the_exact_one_rounded_once(amx, algorithm, column_multiple):
+    several_slabs_and_chunks = [(33, 300, 1104), (48, 512, 1024)]
+    several_batches_and_passes = [(321, 270, 80), (1300, 17, 576)]
+    for tokens, rows, columns in [*sizes(column_multiple), *several_slabs_and_chunks, *several_batches_and_passes]:
+        matrix, decoded = random_matrix(algorithm, rows, columns)
+        x = torch.randn(tokens, columns).bfloat16()
+        assert_rounded_once(amx(x, *matrix), x.double() @ decoded.T)
+
+
+def test_every_code_has_its_value_on_amx(amx):
+    every = torch.arange(256).byte()
+    finite = every[every % 128 != 127].view(FP8)[:, None]
+    one = torch.tensor(1.0)
+    assert torch.equal(amx(torch.eye(254), finite.T, one, None).float(), finite.float())
+    codes = torch.arange(32) * 7 % 16 ^ torch.arange(32) // 16
+    matrix = ((codes[::2] + 16 * codes[1::2]).byte().expand(254, -1), finite.expand(-1, 2), one)
+    assert torch.equal(amx(torch.eye(32), *matrix).T.float(), FP4[codes] * finite.float())
+
+
+def test_what_is_not_finite_spoils_only_its_row_on_amx(amx):
+    matrix, _ = random_matrix("NVFP4", 5, 48)
+    x = torch.zeros(4, 48)
+    x[1, 0] = torch.nan
+    x[2, 47] = -torch.inf
+    y = amx(x, *matrix)
+    assert not y[1:3].isfinite().any()
+    assert not y[[0, 3]].any()
+
+
 def recurrence(x, dt, A, B, C, D, state):
     """Mamba-2's definition, in float64."""
     x, dt, A, B, C, D, state = (each.double() for each in (x, dt, A, B, C, D, state))
@@ -227,7 +266,9 @@ def test_the_norms_follow_their_definition(kernels, dtype):
 
     gated = x.double() * F.silu(gate.double())
     assert_rounded_once(natively(mamba_native.gated_norm, x, gate, weight, 32, 0.1), normalised(gated, 32))
-    assert_rounded_once(natively(mamba_native.rms_norm, x, weight, 0.1), normalised(x.double(), 96))
+    several_tasks = torch.randn(200, 96).to(dtype)
+    for each in (x, several_tasks):
+        assert_rounded_once(natively(mamba_native.rms_norm, each, weight, 0.1), normalised(each.double(), 96))
 
 
 @pytest.mark.parametrize("streams", [1, 4])

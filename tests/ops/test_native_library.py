@@ -19,19 +19,22 @@ needs_kernels = pytest.mark.skipif(not native_library.has_kernels(), reason=nati
 AFTER_A_FORK = """
 import os, signal, torch
 from nemotron_h_vl.ops.linear_cpu import native_linear
+from nemotron_h_vl.ops.packed_native import exact_product
 
 torch.set_grad_enabled(False)
-x, weight = torch.randn(3, 512), torch.randn(4096, 512)
 torch.set_num_threads(1)
-want = native_linear(x, weight)
+x, weight = torch.randn(40, 512), torch.randn(4096, 512)
+packed = (weight.to(torch.float8_e4m3fn), torch.tensor(1.0), None)
+products = lambda: torch.cat([native_linear(x, weight), exact_product(x.bfloat16(), *packed)])
+want = products()
 torch.set_num_threads(3)
 weight.sum()  # starts torch's threads
 threads = os.listdir("/proc/self/task")
-assert torch.equal(native_linear(x, weight), want)
+assert torch.equal(products(), want)
 assert os.listdir("/proc/self/task") == threads
 if os.fork() == 0:
     signal.alarm(60)
-    os._exit(0 if torch.equal(native_linear(x, weight), want) and weight.sum().isfinite() else 1)
+    os._exit(0 if torch.equal(products(), want) and weight.sum().isfinite() else 1)
 print(os.wait()[1], torch.get_num_threads())
 """
 
@@ -124,16 +127,26 @@ def test_only_inference_in_16_bits_rounds_the_input(monkeypatch, dtype, variable
 
 
 @needs_kernels
-@pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
 @torch.no_grad()
-def test_a_matrix_unit_gets_long_inputs_in_16_bits(monkeypatch, calls, algorithm):
+def test_a_matrix_unit_gets_long_inputs_in_16_bits(monkeypatch, calls):
     monkeypatch.setattr(packed_native, "has_matrix_unit", lambda dtype: True)
-    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: True)
-    layer, decoded = packed_layer(algorithm, 48)
+    monkeypatch.setattr(native_library, "AMX_LIBRARY", None)
+    layer, decoded = packed_layer("FP8", 48)
     x = torch.randn(2, 70, 48).bfloat16()
     assert_relatively_close(layer(x), x.float() @ decoded.T, 0.01)
     layer(x[:, :5])
     assert calls == ["unpack_matrix", "product"]
+
+
+@pytest.mark.skipif(not native_library.has_amx_kernel(), reason="needs a CPU with AMX")
+@pytest.mark.parametrize(("algorithm", "fewest_rows"), [("FP8", 5), ("NVFP4", 13)])
+@torch.no_grad()
+def test_amx_gets_all_but_few_rows_of_bfloat16(calls, algorithm, fewest_rows):
+    layer, decoded = packed_layer(algorithm)
+    x = torch.randn(1, fewest_rows, 1024).bfloat16()[..., ::2]
+    for each in (x, x[:, 1:], x.half()):
+        assert_relatively_close(layer(each), each.float() @ decoded.T, 0.01)
+    assert calls == ["packed_product", "product", "product"]
 
 
 @needs_kernels

@@ -91,10 +91,20 @@ def find_library(folder: Path) -> Library | None:
 
 
 LIBRARY = find_library(FOLDER)
+AMX_LIBRARY = open_library(FOLDER, "amx") if "avx512" in suitable_builds() else None  # of `native/amx.cpp`
 
 
 def has_kernels() -> bool:
     return LIBRARY is not None
+
+
+def has_amx_kernel() -> bool:
+    return AMX_LIBRARY is not None
+
+
+def call_amx_kernel(function: str, *arguments: Argument) -> None:
+    assert AMX_LIBRARY is not None
+    AMX_LIBRARY.call(function, *arguments)
 
 
 def call_kernel(function: str, *arguments: Argument) -> None:
@@ -147,6 +157,11 @@ def _torch_threads() -> ctypes.c_void_p:
     os.register_at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))
     # A symbol is looked for in a library's dependencies too.
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+
+
+def describe_kernels() -> str:
+    """The names of the libraries in use."""
+    return " and ".join(library.name for library in (LIBRARY, AMX_LIBRARY) if library is not None)
 
 
 def why_missing() -> str:

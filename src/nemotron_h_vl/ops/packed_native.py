@@ -11,7 +11,9 @@ from nemotron_h_vl.ops.linear_cpu import MIN_WIDTH, block_height, float32_linear
 from nemotron_h_vl.ops.native_library import (
     PLAIN_TYPES,
     Type,
+    call_amx_kernel,
     call_kernel,
+    has_amx_kernel,
     has_kernels,
     instead_of,
     warn_of_missing_kernels,
@@ -20,9 +22,10 @@ from nemotron_h_vl.ops.packed_torch import GROUP
 from nemotron_h_vl.ops.packed_torch import product as product_in_torch
 
 EXACT_VARIABLE = "NEMOTRON_H_VL_EXACT"
-# From so many rows on, torch's products repay the unpacking: beside the exact kernels, and beside that in 8 bits.
-MIN_ROWS_TO_UNPACK = 64
-MIN_ROWS_FOR_AMX = 128
+MIN_ROWS_TO_UNPACK = 64  # from there on, torch's products repay the unpacking
+# From so many rows on, Intel's matrix unit is faster than the exact kernels, and than that in 8 bits.
+MIN_ROWS_FOR_AMX = 5
+MIN_ROWS_FOR_AMX_OVER_INT8 = 13
 NAMESPACE = re.sub(r"\W", "_", __name__)  # each copy of this module has its own operator
 
 
@@ -58,6 +61,13 @@ class PackedMatrix:
         call_kernel("product", *matrix, PLAIN_TYPES[x.dtype], x.contiguous(), None, y, x.shape[:-1].numel())
         return y
 
+    def multiply_on_amx(self, x: Tensor) -> Tensor:
+        """x is in bfloat16. The product is exact."""
+        y = x.new_empty(*x.shape[:-1], self.rows)
+        matrix = (self.format, self.codes, self.scales, self.rows, self.columns, self.factor)
+        call_amx_kernel("packed_product", *matrix, x.contiguous(), y, x.shape[:-1].numel())
+        return y
+
     def unpack(self, first_row: int, block: Tensor) -> None:
         """Fill a contiguous block with the rows from this one on."""
         scales = None if self.scales is None else self.scales[first_row:]
@@ -83,7 +93,10 @@ def _multiply(x: Tensor, weight: Tensor, scale: Tensor, scale_2: Tensor | None, 
         raise ValueError(f"The input has {x.shape[-1]} features, but the matrix takes {matrix.columns}.")
     may_round = may_round and x.itemsize == 2 and os.environ.get(EXACT_VARIABLE, "0") in ("", "0")
     by_int8 = may_round and matrix.format == Type.NVFP4
-    if by_int8 and not (has_rows(x, MIN_ROWS_FOR_AMX) and _has_amx(x.dtype)):
+    suits_amx = x.dtype == torch.bfloat16 and has_rows(x, MIN_ROWS_FOR_AMX_OVER_INT8 if by_int8 else MIN_ROWS_FOR_AMX)
+    if suits_amx and has_amx_kernel():
+        return matrix.multiply_on_amx(x)
+    if by_int8:
         return matrix.multiply(x, Type.NVFP4_BY_INT8)
     if not has_rows(x, MIN_ROWS_TO_UNPACK):
         return matrix.multiply(x, Type.FP8_ON_AMD if matrix.format == Type.FP8 and is_amd() else matrix.format)
@@ -110,10 +123,6 @@ def _product_through_torch(x: Tensor, weight: Tensor, scale: Tensor, scale_2: Te
 
 
 _product = instead_of(_product_through_torch)(_multiply)
-
-
-def _has_amx(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and has_matrix_unit(dtype) and torch.cpu._is_amx_tile_supported()
 
 
 def _unpacked_product(x: Tensor, matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:

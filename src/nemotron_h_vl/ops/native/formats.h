@@ -105,7 +105,7 @@ struct Nvfp4ByInt8 {
     static constexpr float UNIT = 256 / 2;
 
     static constexpr int TILE_TOKENS = 8;
-    static constexpr int tile_rows(int tokens) { return tokens == 1 || REGISTERS > 16 ? 2 : 1; }
+    static constexpr int tile_rows(int tokens) { return (tokens == 1 ? 2 : 1) * REGISTERS / 16; }
 
     struct Scope {};
 

@@ -1,18 +1,9 @@
 // The functions that ops/native_library.py calls. setup.py compiles this file once for each instruction set.
-//
-// Every argument is a pointer, a 64-bit integer or a double, and every tensor is contiguous.
-// The result is 0, or else an errno.
-
-#include <errno.h>
 
 #include "fp8_on_amd.h"
+#include "interface.h"
 #include "mamba.h"
 #include "product.h"
-
-#define EXPORTED extern "C" __attribute__((visibility("default"))) int
-
-// Changes with the functions' arguments, so that a library which was built from older sources is not used.
-EXPORTED interface_version() { return 1; }
 
 EXPORTED check_cpu() { return has_extensions() ? 0 : ENOTSUP; }
 
@@ -74,7 +65,14 @@ EXPORTED rms_norm(
 ) {
     if (group_size > MAX_NORM_GROUP) return EINVAL;
     const Norm norm = {type, x, gate, weight, y, channels, group_size, (float)eps};
-    for_each_task(parallel_for, size / group_size, [&](int64_t group) { normalise_group(norm, group); });
+    const int64_t groups = size / group_size;
+    const int64_t groups_a_task = NORM_VALUES_A_TASK / group_size;
+    for_each_task(parallel_for, divide_up(groups, groups_a_task), [&](int64_t task) {
+        const int64_t first = task * groups_a_task;
+        for (int64_t group = first; group < smaller(first + groups_a_task, groups); group++) {
+            normalise_group(norm, group);
+        }
+    });
     return 0;
 }
 

@@ -164,6 +164,7 @@ inline void scan_head(const Scan scan, int64_t sample, int64_t head) {
 }
 
 constexpr int64_t MAX_NORM_GROUP = 8192;
+constexpr int64_t NORM_VALUES_A_TASK = 16384;  // so that a step of decoding waits for no other thread
 
 struct Norm {
     Type type;
