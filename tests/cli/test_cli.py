@@ -16,6 +16,7 @@ from support.video_samples import write_video
 from nemotron_h_vl import demo
 from nemotron_h_vl.checkpoints import finding
 from nemotron_h_vl.cli.main import main
+from nemotron_h_vl.ops import native_library
 
 
 @pytest.fixture
@@ -97,10 +98,30 @@ def test_info_without_a_gpu(monkeypatch, capsys):
     assert all(part in shown for part in (transformers.__version__, "CPU", "mamba-ssm needs a CUDA device"))
 
 
+def test_info_names_the_cpu_kernels_or_says_why_there_are_none(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    monkeypatch.setattr(native_library, "LIBRARY", native_library.Library("avx512_vnni", None))
+    monkeypatch.setattr(native_library, "AMX_LIBRARY", native_library.Library("amx", None))
+    assert main(["info"]) == 0
+    shown = capsys.readouterr().out
+    assert "CPU kernels             avx512_vnni and amx\n" in shown
+    assert "Mamba convolution       the CPU kernels, because" in shown
+
+    monkeypatch.setattr(native_library, "LIBRARY", None)
+    monkeypatch.setattr(native_library, "suitable_builds", lambda: ["avx2"])
+    assert main(["info"]) == 0
+    shown = capsys.readouterr().out
+    assert "CPU kernels             none. They were not built" in shown
+    assert "Mamba convolution       torch, because" in shown
+
+
 @pytest.mark.gpu
 def test_info_on_a_gpu_names_the_kernels(capsys):
     assert main(["info"]) == 0
-    assert "Mamba scan, step, norm  mamba-ssm\n" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "Mamba scan, step, norm  mamba-ssm\n" in shown
+    assert "FP8 on a GPU            Triton\nNVFP4 on a GPU          Triton\n" in shown
 
 
 @pytest.mark.parametrize(
@@ -115,7 +136,9 @@ def test_info_on_a_gpu_names_the_kernels(capsys):
 def test_info_says_which_kernels_a_gpu_lacks_and_how_to_get_them(monkeypatch, capsys, missing, scan, convolution):
     monkeypatch.setattr("nemotron_h_vl.cli.info.free_memory", lambda _: ("GPU memory", 8e10))
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr("nemotron_h_vl.ops.packed_cuda._load_kernels", lambda: None)
+    monkeypatch.setattr("nemotron_h_vl.ops.packed_cuda._try_kernels", lambda device, dtype, is_nvfp4: 0.5 * is_nvfp4)
     reasons = dict.fromkeys(missing, "ImportError: gone")
     for module in ("cli.info", "ops.mamba_cuda"):
         monkeypatch.setattr(f"nemotron_h_vl.{module}.missing_packages", lambda: reasons)
@@ -123,6 +146,8 @@ def test_info_says_which_kernels_a_gpu_lacks_and_how_to_get_them(monkeypatch, ca
     shown = capsys.readouterr().out
     assert f"Mamba scan, step, norm  {scan}" in shown
     assert f"Mamba convolution       {convolution}" in shown
+    assert "FP8 on a GPU            Triton\n" in shown
+    assert "NVFP4 on a GPU          torch, because their kernels gave a relative error of 0.5" in shown
     for package in ("mamba-ssm", "causal-conv1d"):
         assert (f"{package} cannot be imported (ImportError: gone)" in shown) == (package in missing)
         assert (f"--no-build-isolation '{package}" in shown) == (package in missing)
