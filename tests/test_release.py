@@ -88,12 +88,17 @@ def test_the_adapter_gives_the_recorded_logits_by_every_route(tmp_path):
     model.load_adapter(str(RELEASE / "adapter"))
     assert_close(last_logits(model, inputs), LOGITS["adapter"])
 
-    # Merging into bfloat16 rounds the sums. The adapter itself moves the logits by more than 1.
-    for source, tolerance in ((tmp_path / "float32", 1e-4), (RELEASE / "nano", 0.1)):
-        merged = tmp_path / f"merged {source.name}"
-        assert main(["export", str(source), str(merged), f"--adapter={RELEASE / 'adapter'}"]) == 0
-        assert_close(last_logits(load(merged)[0], inputs), LOGITS["adapter"], tolerance)
+    for source, name in ((tmp_path / "float32", "exact"), (RELEASE / "nano", "rounded")):
+        assert main(["export", str(source), str(tmp_path / name), f"--adapter={RELEASE / 'adapter'}"]) == 0
+    assert_close(last_logits(load(tmp_path / "exact")[0], inputs), LOGITS["adapter"], 1e-4)
     assert (LOGITS["adapter"] - LOGITS["image"]).abs().max() > 1
+
+    # Merging into the saved bfloat16 weights rounds each sum once.
+    exact = load_file(tmp_path / "exact" / "model.safetensors")
+    rounded = load_file(tmp_path / "rounded" / "model.safetensors")
+    assert rounded.keys() == exact.keys()
+    for name, tensor in rounded.items():
+        assert tensor.equal(exact[name].to(tensor.dtype)), name
 
 
 @pytest.mark.slow

@@ -52,7 +52,16 @@ MENTIONS = {
     "trainer.py": "_get_name",
 }
 # transformers mentions these too: torch's, accelerate's, a named tuple's, and the end of a layer's name.
-OF_OTHER_LIBRARIES = {"_flash_attention_forward", "_hf_hook", "_asdict", "_fields", "_replace", "_proj"}
+OF_OTHER_LIBRARIES = {
+    "_C",
+    "_flash_attention_forward",
+    "_hf_hook",
+    "_asdict",
+    "_fields",
+    "_is_tracing",
+    "_replace",
+    "_proj",
+}
 PRIVATE = re.compile(r"\b_[a-zA-Z]\w*")
 LIBRARY = Path(transformers.__file__).parent
 # The plugin leans on vLLM, whose private names are not these.

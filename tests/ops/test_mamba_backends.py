@@ -146,7 +146,7 @@ def test_gradients_without_causal_conv1d_take_the_torch_form_and_say_so_once(wit
     )
 
 
-@pytest.mark.parametrize(("backend", "device"), [("auto", "cpu"), ("torch", "cuda")])
+@pytest.mark.parametrize(("backend", "device"), [("auto", "mps"), ("torch", "cpu"), ("torch", "cuda")])
 def test_torch_is_chosen_without_a_word_where_it_is_expected(without, backend, device):
     without("mamba_ssm", "causal_conv1d")
     with warnings.catch_warnings(action="error"):

@@ -12,6 +12,7 @@ from nemotron_h_vl.hf.remote_code import SavesModelCode
 
 Source = str | os.PathLike[str] | None
 CAUSAL_NAME = "NemotronHForCausalLM"
+BITSANDBYTES_CPU_BLOCK = 32
 
 
 class StrictPreTrainedModel(SavesModelCode, PreTrainedModel):
@@ -28,6 +29,7 @@ class StrictPreTrainedModel(SavesModelCode, PreTrainedModel):
         model: Self
         model, info = loaded
         _check_loaded(model, info["missing_keys"], info["unexpected_keys"])
+        _avoid_failing_4bit_kernel(model)
         return (model, info) if output_loading_info else model
 
     @staticmethod
@@ -100,6 +102,14 @@ def _spare_modules(options: dict[str, Any], names: tuple[str, ...]) -> dict[str,
         return options
     settings.llm_int8_skip_modules = list(names)
     return options | {"quantization_config": settings}
+
+
+def _avoid_failing_4bit_kernel(model: PreTrainedModel) -> None:
+    """bitsandbytes takes its AVX512-BF16 kernel for any layer, and fails unless the outputs fill whole blocks."""
+    layer: Any
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu") and layer.out_features % BITSANDBYTES_CPU_BLOCK:
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _list(names: Collection[str], most: int = 5) -> str:
