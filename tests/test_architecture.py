@@ -20,8 +20,9 @@ ROWS = [
     {"server"},
     {"chat", "documents", "training", "checkpoints"},
     {"demo", "client"},
-    {"nano", "parse"},
-    {"hybrid", "radio", "prompts"},
+    {"nano", "omni", "parse"},
+    {"multimodal"},
+    {"hybrid", "radio", "sound", "prompts"},
     {"decoding"},
     {"layers", "quantization", "media"},
     {"ops", "hf"},
@@ -34,6 +35,8 @@ REQUIRED = {"torch", "transformers", "timm", "einops", "PIL"}
 BROUGHT = {"numpy", "safetensors", "tokenizers", "huggingface_hub", "packaging", "jinja2", "torchvision"}
 ROOT_FILES = """
     configuration_nemotron_h_vl.py modeling_nemotron_h_vl.py processing_nemotron_h_vl.py image_processing.py
+    configuration_nemotron_omni.py modeling_nemotron_omni.py processing_nemotron_omni.py
+    image_processing_nemotron_omni.py
     configuration_nemotron_parse.py modeling_nemotron_parse.py processing_nemotron_parse.py
     image_processing_nemotron_parse.py checkout.py video_io.py
     config.json generation_config.json preprocessor_config.json chat_template.jinja

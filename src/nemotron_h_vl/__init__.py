@@ -1,4 +1,4 @@
-"""NVIDIA's Nemotron Nano 2 VL and Nemotron 3.5 Parse for Hugging Face transformers.
+"""NVIDIA's Nemotron Nano 2 VL, its successors and Nemotron 3.5 Parse for Hugging Face transformers.
 
 Names are imported on first use, so that importing the package does not import torch.
 """
@@ -20,6 +20,22 @@ if TYPE_CHECKING:
     from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor as NemotronNanoVLV2ImageProcessor
     from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2 as NemotronH_Nano_VL_V2
     from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor as NemotronNanoVLV2Processor
+    from nemotron_h_vl.omni.configuration_nemotron_omni import (
+        NemotronH_Nano_Omni_Reasoning_V3_Config as NemotronH_Nano_Omni_Reasoning_V3_Config,
+    )
+    from nemotron_h_vl.omni.configuration_nemotron_omni import (
+        NemotronH_Omni_Reasoning_V3_Config as NemotronH_Omni_Reasoning_V3_Config,
+    )
+    from nemotron_h_vl.omni.image_processing_nemotron_omni import (
+        NemotronH_Nano_Omni_Reasoning_V3ImageProcessor as NemotronH_Nano_Omni_Reasoning_V3ImageProcessor,
+    )
+    from nemotron_h_vl.omni.modeling_nemotron_omni import (
+        NemotronH_Nano_Omni_Reasoning_V3 as NemotronH_Nano_Omni_Reasoning_V3,
+    )
+    from nemotron_h_vl.omni.modeling_nemotron_omni import NemotronH_Omni_Reasoning_V3 as NemotronH_Omni_Reasoning_V3
+    from nemotron_h_vl.omni.processing_nemotron_omni import (
+        NemotronH_Nano_Omni_Reasoning_V3Processor as NemotronH_Nano_Omni_Reasoning_V3Processor,
+    )
     from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig as NemotronParseConfig
     from nemotron_h_vl.parse.image_processing_nemotron_parse import (
         NemotronParseImageProcessor as NemotronParseImageProcessor,
@@ -40,8 +56,14 @@ _MODULE_OF = {
     "NemotronHCache": "hybrid.cache",
     "NemotronHConfig": "hybrid.configuration_nemotron_h",
     "NemotronHForCausalLM": "hybrid.modeling_nemotron_h",
+    "NemotronH_Nano_Omni_Reasoning_V3": "omni.modeling_nemotron_omni",
+    "NemotronH_Nano_Omni_Reasoning_V3ImageProcessor": "omni.image_processing_nemotron_omni",
+    "NemotronH_Nano_Omni_Reasoning_V3Processor": "omni.processing_nemotron_omni",
+    "NemotronH_Nano_Omni_Reasoning_V3_Config": "omni.configuration_nemotron_omni",
     "NemotronH_Nano_VL_V2": "nano.modeling_nemotron_h_vl",
     "NemotronH_Nano_VL_V2_Config": "nano.configuration_nemotron_h_vl",
+    "NemotronH_Omni_Reasoning_V3": "omni.modeling_nemotron_omni",
+    "NemotronH_Omni_Reasoning_V3_Config": "omni.configuration_nemotron_omni",
     "NemotronNanoVLV2ImageProcessor": "nano.image_processing",
     "NemotronNanoVLV2Processor": "nano.processing_nemotron_h_vl",
     "NemotronParseConfig": "parse.configuration_nemotron_parse",

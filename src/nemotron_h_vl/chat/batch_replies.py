@@ -10,8 +10,8 @@ from transformers import BatchFeature, LogitsProcessorList, PreTrainedConfig
 from nemotron_h_vl.chat.constraints import Constraints
 from nemotron_h_vl.chat.media_decoder import MediaDecoder
 from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.prompts.messages import GivenMessage
 
 Tools = Sequence[dict[str, Any]] | None
@@ -34,8 +34,8 @@ class BatchReplier:
 
     def __init__(
         self,
-        model: NemotronH_Nano_VL_V2,
-        processor: NemotronNanoVLV2Processor,
+        model: MultimodalModel,
+        processor: MultimodalProcessor,
         options: Mapping[str, Any],
         rules: Mapping[str, Any],
         settings: Mapping[bool, Mapping[str, Any]],
@@ -43,7 +43,7 @@ class BatchReplier:
         self.model = model
         self.processor = processor
         self.options = options
-        self.rules = rules
+        self.rules = {**rules, "tool_call_format": processor.tool_call_format}
         self.settings = settings
         self.limits = MediaDecoder(processor, options).limits
         self.stop_ids = torch.as_tensor(model.generation_config.eos_token_id or []).flatten().tolist()
@@ -59,8 +59,9 @@ class BatchReplier:
         tools = prompts[0].tools
         thinking = prompts[0].thinking
         chats = [prompt.messages for prompt in prompts]
-        room = self.limits.max_total_tiles * len(prompts)  # the limit is for one row
-        inputs = self._encode(chats, tools, return_tensors="pt", padding_side="left", max_total_tiles=room)
+        # These limits are for one row.
+        room = {name: getattr(self.limits, name) * len(prompts) for name in ("max_total_tiles", "max_audio_seconds")}
+        inputs = self._encode(chats, tools, return_tensors="pt", padding_side="left", **room)
         length = inputs["input_ids"].shape[1]
 
         choice = "auto" if tools else "none"

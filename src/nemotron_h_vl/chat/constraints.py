@@ -8,16 +8,15 @@ from typing import Any
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import get_json_schema
 
-from nemotron_h_vl.chat.grammars import Schema, answer_rules, read_response_format
+from nemotron_h_vl.chat.grammars import JsonCalls, Schema, read_response_format
 from nemotron_h_vl.chat.replies import (
-    TOOL_CALLS_START,
     Reply,
     ToolCall,
     partition_at_first,
     split_reasoning,
-    split_tool_calls,
 )
 from nemotron_h_vl.chat.thinking_budget import ThinkingBudget
+from nemotron_h_vl.chat.xml_calls import XmlCalls
 from nemotron_h_vl.prompts.chat_templates import Tool
 
 TOOL_CHOICES = ("auto", "none", "required")
@@ -37,6 +36,7 @@ class Constraints:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         stop: str | Sequence[str] = (),
+        tool_call_format: str = "json",
     ) -> None:
         if thinking_budget is not None and (type(thinking_budget) is not int or thinking_budget < 0):
             raise ValueError(f"thinking_budget is a number of tokens, 0 or more, not {thinking_budget!r}.")
@@ -50,6 +50,9 @@ class Constraints:
         self.may_call = tool_choice != "none" and (self.schema is None or bool(tools))
 
         functions = _choose_functions(tools or (), tool_choice)
+        self.calls: JsonCalls | XmlCalls = JsonCalls(functions)
+        if tool_call_format == "xml":
+            self.calls = XmlCalls(functions, tokenizer.get_added_vocab())
         must_call = tool_choice not in ("auto", "none")
         several_calls = parallel_tool_calls and isinstance(tool_choice, str)
         checks_calls = any(function.get("strict") or not several_calls for function in functions)
@@ -59,7 +62,7 @@ class Constraints:
                 raise ValueError("A schema, or a rule for tool calls, needs llguidance: pip install llguidance")
             from nemotron_h_vl.chat.grammar_constraint import Grammar
 
-            self.grammar = Grammar(answer_rules(self.schema, functions, must_call, several_calls), tokenizer, stop_ids)
+            self.grammar = Grammar(self.calls.answer_rules(self.schema, must_call, several_calls), tokenizer, stop_ids)
 
     def logits_processors(self, prompt_length: int, thinking: Sequence[bool]) -> list[LogitsProcessor]:
         """For one call of `generate`, on prompts that are padded on the left. `thinking` has an entry for each."""
@@ -86,10 +89,10 @@ class Constraints:
 
     def split_tool_calls(self, text: str) -> tuple[str, list[ToolCall]]:
         """A tag inside one of the JSON's strings is text."""
-        is_json = self.schema is not None and not text.lstrip().startswith(TOOL_CALLS_START)
+        is_json = self.schema is not None and not text.lstrip().startswith(self.calls.start)
         if is_json or not self.may_call:
             return text.strip(), []
-        return split_tool_calls(text)
+        return self.calls.split(text)
 
 
 def _choose_functions(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> list[Schema]:

@@ -20,17 +20,18 @@ from nemotron_h_vl.hf.generation import choose_option
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.layers.pruning import check_pruning_rate
 from nemotron_h_vl.media.images import Images, each_image
+from nemotron_h_vl.media.sounds import Sounds, each_sound
+from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.media.videos import Videos, each_video
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.prompts.chat_templates import Tool
 from nemotron_h_vl.prompts.messages import GivenMessage, Part, copy_message, text_part
-from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
+from nemotron_h_vl.prompts.options import media_options
 
-TURN_TOKEN = "<SPECIAL_11>"
 MAX_ANSWER_TOKENS = 1024
 MAX_THINKING_TOKENS = 16384
-PROCESSOR_OPTIONS = {*MEDIA_OPTIONS, "chat_template", "sanitize_control_tokens"}
+TEMPLATE_OPTIONS = ("chat_template", "sanitize_control_tokens")
 CONSTRAINT_OPTIONS = ("response_format", "thinking_budget", "tool_choice", "parallel_tool_calls", "stop")
 
 
@@ -38,7 +39,7 @@ class Conversation:
     """Holds `messages`, which the caller may edit, and answers as a fresh run on all of them would.
 
     The template rewrites the model's own turns, and a recurrent state cannot be rolled back. So the cache is kept from
-    just before the generation prompt, and each answer is generated on a copy. An image or a video is decoded once,
+    just before the generation prompt, and each answer is generated on a copy. Each medium is decoded once,
     in the turn that first sees it, and its part of the message keeps the tiles.
 
     `think` switches reasoning; with None, the flags in the messages do. `options` are those of the processor.
@@ -46,8 +47,8 @@ class Conversation:
 
     def __init__(
         self,
-        model: NemotronH_Nano_VL_V2,
-        processor: NemotronNanoVLV2Processor,
+        model: MultimodalModel,
+        processor: MultimodalProcessor,
         messages: Iterable[GivenMessage] = (),
         *,
         tools: Sequence[Tool] | None = None,
@@ -55,7 +56,7 @@ class Conversation:
         _prefix_cache: CacheKeeper | None = None,
         **options: Any,
     ) -> None:
-        misplaced = ", ".join(sorted(options.keys() - PROCESSOR_OPTIONS))
+        misplaced = ", ".join(sorted(options.keys() - {*media_options(processor), *TEMPLATE_OPTIONS}))
         if misplaced:
             raise TypeError(f"{misplaced} is not an option for images or videos. Options of generate go to ask().")
         self.model = model
@@ -67,13 +68,20 @@ class Conversation:
         self._prefix_cache = _prefix_cache or PrefixCache()
 
     def ask(
-        self, content: str | Sequence[Part], *, images: Images = None, videos: Videos = None, **options: Any
+        self,
+        content: str | Sequence[Part],
+        *,
+        images: Images = None,
+        videos: Videos = None,
+        audio: Sounds = None,
+        **options: Any,
     ) -> Reply:
         """Add a user's message, as text or as a list of parts, and `reply` to it. After an error, nothing is added."""
         if not isinstance(content, str | list | tuple):
             raise TypeError(f"A message is a string or a list of parts, not {type(content).__name__}.")
         parts: list[Part] = [{"type": "image", "image": image} for image in each_image(images)]
         parts += [{"type": "video", "video": video} for video in each_video(videos)]
+        parts += [{"type": "audio", "audio": sound} for sound in each_sound(audio)]
         parts += [text_part(content)] if isinstance(content, str) else content
         return self._continue([{"role": "user", "content": parts}], **options)
 
@@ -102,8 +110,8 @@ class Conversation:
         processor = up_to_date(self.processor)
         decoder = MediaDecoder(processor, self.options)
         kept = keep_media([*self.messages, *added], decoder, self.options.get("video_metadata"))
-        ids = self._encode(processor, with_flag(kept.for_processor, think), self.tools)
-        history = History(ids[: self._start_of_generation_prompt(ids)], kept.images, kept.videos, forward_options)
+        ids, media = self._encode(processor, with_flag(kept.for_processor, think), self.tools)
+        history = History(ids[: _start_of_generation_prompt(processor, ids)], media, decoder.reader, forward_options)
         cache, reused = self._prefix_cache.advance(self.model, history)
 
         options |= forward_options
@@ -129,10 +137,11 @@ class Conversation:
     def _take_constraints(self, options: dict[str, Any]) -> Constraints:
         taken = {name: options.pop(name) for name in CONSTRAINT_OPTIONS if name in options}
         given = {name: value for name, value in taken.items() if value is not None}
+        given["tool_call_format"] = up_to_date(self.processor).tool_call_format
         return Constraints(self.processor.tokenizer, self._stop_ids(options), tools=self.tools, **given)
 
     def _check_options(self, options: dict[str, Any]) -> None:
-        misplaced = ", ".join(sorted(options.keys() & MEDIA_OPTIONS))
+        misplaced = ", ".join(sorted(options.keys() & media_options(self.processor)))
         if misplaced:
             raise TypeError(f"{misplaced} holds for the whole conversation. Pass it to Conversation().")
         replies = options.get("num_return_sequences") or self._generation_config(options).num_return_sequences or 1
@@ -151,27 +160,23 @@ class Conversation:
         return forward_options
 
     def _encode(
-        self, processor: NemotronNanoVLV2Processor, messages: Sequence[GivenMessage], tools: Sequence[Tool] | None
-    ) -> Tensor:
+        self, processor: MultimodalProcessor, messages: Sequence[GivenMessage], tools: Sequence[Tool] | None
+    ) -> tuple[Tensor, list[Tiled]]:
+        """The ids, and the media in the order of their placeholders."""
         options = {name: value for name, value in self.options.items() if name != "video_metadata"}  # already applied
         if options.get("sanitize_control_tokens") is False:
             messages = [_without_written_placeholders(processor, message) for message in messages]
-        ids: Tensor = processor.apply_chat_template(
+        inputs = processor.apply_chat_template(
             messages,
             tools=tools,
             add_generation_prompt=True,
             tokenize=True,
+            return_dict=True,
             return_tensors="pt",
             _skip_pixels=True,
             **options,
         )
-        return ids[0]
-
-    def _start_of_generation_prompt(self, ids: Tensor) -> int:
-        """With a template that has no turn token, it is the last id: `generate` needs one that is not cached."""
-        turn_id = self.processor.tokenizer.convert_tokens_to_ids(TURN_TOKEN)
-        turn_starts = (ids == turn_id).nonzero()
-        return int(turn_starts[-1]) if len(turn_starts) else len(ids) - 1
+        return inputs["input_ids"][0], inputs["media"]
 
     def _opens_reasoning(self, ids: Tensor) -> bool:
         # Each token has at least one character.
@@ -218,7 +223,14 @@ def default_length(thinking: bool, thinking_budget: int | None = None) -> int:
     return max(MAX_THINKING_TOKENS, (thinking_budget or 0) + MAX_ANSWER_TOKENS)
 
 
-def _without_written_placeholders(processor: NemotronNanoVLV2Processor, message: GivenMessage) -> GivenMessage:
+def _start_of_generation_prompt(processor: MultimodalProcessor, ids: Tensor) -> int:
+    """With a template that has no turn token, it is the last id: `generate` needs one that is not cached."""
+    turn_id = processor.tokenizer.convert_tokens_to_ids(processor.turn_token)
+    turn_starts = (ids == turn_id).nonzero()
+    return int(turn_starts[-1]) if len(turn_starts) else len(ids) - 1
+
+
+def _without_written_placeholders(processor: MultimodalProcessor, message: GivenMessage) -> GivenMessage:
     """The caller may place images with `<image>`, but one that the model wrote is text."""
     fields = copy_message(message)
     if fields["role"] != "assistant":

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from nemotron_h_vl.chat.replies import TOOL_CALLS_END, TOOL_CALLS_START
+from nemotron_h_vl.chat.replies import TOOL_CALLS_END, TOOL_CALLS_START, ToolCall, split_tool_calls
 
 Schema: TypeAlias = Mapping[str, Any]
 
@@ -12,6 +12,21 @@ ANY_OBJECT: Schema = {"type": "object"}
 NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
 # As json.dumps writes it. Where white space is free, a model can write it until the limit.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class JsonCalls:
+    """Tool calls as Nano 2 VL writes them: one list of JSON objects, between two tags."""
+
+    start = TOOL_CALLS_START
+
+    def __init__(self, functions: Sequence[Schema]) -> None:
+        self.functions = functions
+
+    def split(self, text: str) -> tuple[str, list[ToolCall]]:
+        return split_tool_calls(text)
+
+    def answer_rules(self, schema: Schema | None, must_call: bool, several_calls: bool) -> str:
+        return answer_rules(schema, self.functions, must_call, several_calls)
 
 
 def read_response_format(given: object) -> Schema | None:
@@ -36,13 +51,13 @@ def read_response_format(given: object) -> Schema | None:
 def answer_rules(schema: Schema | None, functions: Sequence[Schema], must_call: bool, several_calls: bool) -> str:
     """Rules that define `answer`: tool calls, or unless one must be made, the schema's JSON or else any text."""
     if not functions:
-        return f"answer: {_json(schema or {})}"
+        return f"answer: {json_rule(schema or {})}"
     opening = json.dumps(TOOL_CALLS_START)
     rules = _call_rules(functions, several_calls)
     if must_call:
         rules += [f"answer: {opening} calls"]
     elif schema is not None:
-        rules += [f"answer: {opening} calls | value", f"value: {_json(schema)}"]
+        rules += [f"answer: {opening} calls | value", f"value: {json_rule(schema)}"]
     else:
         rules += ["answer: TEXT | opening calls", f"opening[lazy]: TEXT {opening}", r"TEXT: /(.|\n)*/"]
     return "\n".join(rules)
@@ -57,9 +72,9 @@ def _call_rules(functions: Sequence[Schema], several_calls: bool) -> list[str]:
         head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
         rules.append(f'call_{index}: {json.dumps(head)} arguments_{index} "}}"')
         arguments = {**ANY_OBJECT, **(function.get("parameters") or NO_ARGUMENTS)}
-        rules.append(f"arguments_{index}: {_json(arguments)}")
+        rules.append(f"arguments_{index}: {json_rule(arguments)}")
     return rules
 
 
-def _json(schema: Schema) -> str:
+def json_rule(schema: Schema) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": JSON_LAYOUT})

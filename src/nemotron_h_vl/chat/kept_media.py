@@ -1,15 +1,23 @@
 """A message keeps what the model was shown, whatever becomes of the file or the array afterwards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from nemotron_h_vl.chat.media_decoder import Decoded, MediaDecoder, MediaItem, Source
 from nemotron_h_vl.media.images import each_image
+from nemotron_h_vl.media.sounds import each_sound
+from nemotron_h_vl.media.tiled import KINDS, Kind
 from nemotron_h_vl.media.video_sampling import Metadata
 from nemotron_h_vl.media.videos import each_metadata, each_video
 from nemotron_h_vl.prompts.messages import GivenMessage, Part, content_parts, copy_message, read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
+
+EACH_ITEM: dict[Kind, Callable[[Any], Iterator[Source]]] = {
+    "image": each_image,
+    "video": each_video,
+    "audio": each_sound,
+}
 
 
 class KeptPart(dict[str, Any]):
@@ -26,6 +34,9 @@ class KeptPart(dict[str, Any]):
         """False once the caller has put another source into the part."""
         if isinstance(source, str) and isinstance(self.source, str):
             return source == self.source
+        if isinstance(source, dict) and isinstance(self.source, dict):  # samples, with their rate
+            is_same_rate = source.get("sampling_rate") == self.source.get("sampling_rate")
+            return is_same_rate and source.get("array") is self.source.get("array")
         return source is self.source
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
@@ -38,15 +49,13 @@ class KeptPart(dict[str, Any]):
 class KeptMedia(NamedTuple):
     messages: list[GivenMessage]  # for the caller. One that had anything to decode is a copy, with `KeptPart`s
     for_processor: list[GivenMessage]  # with what was decoded in place of each source
-    images: list[Decoded]  # in the order of the prompt
-    videos: list[Decoded]
 
 
 class _MediaPart(NamedTuple):
     message: int
     position: int  # in the message's content
     part: Part
-    kind: Literal["image", "video"]
+    kind: Kind
     source: object
     items: Sequence[Source]  # what the source holds, which is nearly always one thing
 
@@ -55,11 +64,9 @@ def keep_media(messages: Sequence[GivenMessage], decoder: MediaDecoder, video_me
     """Decodes the parts that are new or were edited. The caller's own messages and parts stay as they are."""
     parts = _find_media_parts(messages)
     all_decoded = iter(decoder.decode(_list_items(parts, video_metadata)))
-    kept = KeptMedia(list(messages), list(messages), images=[], videos=[])
+    kept = KeptMedia(list(messages), list(messages))
     for found in parts:
         decoded = list(islice(all_decoded, len(found.items)))
-        same_kind = kept.images if found.kind == "image" else kept.videos
-        same_kind.extend(decoded)
         _replace_part(kept.for_processor, found, {"type": found.kind, found.kind: decoded})
         if any(new is not old for new, old in zip(decoded, found.items, strict=True)):
             _replace_part(kept.messages, found, KeptPart(found.part, found.source, decoded))
@@ -81,17 +88,13 @@ def _media_parts_of(content: Sequence[Part], message: int) -> list[_MediaPart]:
     found = []
     for position, part in enumerate(content):
         chat = read_chat([{"role": "user", "content": [part]}], MEDIA_OPTIONS)
-        if not chat.images and not chat.videos:
-            continue
-        source = chat.images[0] if chat.images else chat.videos[0]
-        items: Sequence[Source]
-        if isinstance(part, KeptPart) and part.stands_for(source):
-            items = part.decoded
-        elif chat.images:
-            items = list(each_image(chat.images[0]))
-        else:
-            items = list(each_video(chat.videos[0]))
-        found.append(_MediaPart(message, position, part, "image" if chat.images else "video", source, items))
+        for kind in KINDS:
+            for source in chat.sources(kind):
+                if isinstance(part, KeptPart) and part.stands_for(source):
+                    items: Sequence[Source] = part.decoded
+                else:
+                    items = list(EACH_ITEM[kind](source))
+                found.append(_MediaPart(message, position, part, kind, source, items))
     return found
 
 

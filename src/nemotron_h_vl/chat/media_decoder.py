@@ -1,29 +1,31 @@
-"""Decode images and videos ahead of the processor, so that each is decoded once however often it is sent."""
+"""Decode media ahead of the processor, so that each is decoded once however often it is sent."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import torch
 
-from nemotron_h_vl.media.images import ImageSource, Picture
-from nemotron_h_vl.media.tiled import Tiled
+from nemotron_h_vl.media.images import ImageSource
+from nemotron_h_vl.media.sounds import SoundSource
+from nemotron_h_vl.media.tiled import Kind, Tiled
 from nemotron_h_vl.media.video_sampling import Metadata
-from nemotron_h_vl.media.videos import Video, VideoSource
-from nemotron_h_vl.nano.processing_nemotron_h_vl import SHORTEN, NemotronNanoVLV2Processor
-from nemotron_h_vl.nano.video_processing import tile_videos
+from nemotron_h_vl.media.videos import VideoSource
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
+from nemotron_h_vl.multimodal.reading import Opened
+from nemotron_h_vl.prompts.messages import no_encoder_error
 
-Source: TypeAlias = ImageSource | VideoSource | Tiled
+Source: TypeAlias = ImageSource | VideoSource | SoundSource | Tiled
 
 
 class MediaItem(NamedTuple):
-    kind: Literal["image", "video"]
+    kind: Kind
     source: Source
     metadata: Metadata | None = None  # for a video that is given as frames
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Decoded(Tiled):
     """Stands for its source in a message, for the processor or a `Conversation`. Its size does not depend on it."""
 
@@ -34,9 +36,10 @@ class Decoded(Tiled):
 class MediaDecoder:
     """Holds the processor's settings as they are now. `options` are those of a call of the processor."""
 
-    def __init__(self, processor: NemotronNanoVLV2Processor, options: Mapping[str, object]) -> None:
-        self.image_processor = copy.deepcopy(processor.image_processor)
-        self.limits, self.sampling = processor._take_media_options(dict(options))
+    def __init__(self, processor: MultimodalProcessor, options: Mapping[str, object]) -> None:
+        self.reader = copy.deepcopy(processor._reader(dict(options)))
+        self.limits = self.reader.limits
+        self.kinds = tuple(processor.media_kinds)
 
     def decode(self, items: Sequence[MediaItem]) -> list[Decoded]:
         """The items are for one prompt, and are counted against its limits before any is decoded.
@@ -45,48 +48,37 @@ class MediaDecoder:
         """
         opened = [self._open(item) for item in items]
         self._check_size(opened)
-        return [self._finish(item, reader) for item, reader in zip(items, opened, strict=True)]
+        return [self._finish(item, each) for item, each in zip(items, opened, strict=True)]
 
     def _settings_for(self, item: MediaItem) -> tuple[object, ...]:
-        """All that decides the tiles and the times, apart from the source."""
-        processor = self.image_processor
-        shared = (item.kind, processor.image_size, processor.norm_mean, processor.norm_std)
-        if item.kind == "image":
-            return (*shared, processor.use_thumbnail, self.limits.max_num_tiles)
-        return (*shared, processor.for_vllm, vars(self.sampling), _timing(item.metadata))
+        """All that decides what is decoded, apart from the source."""
+        return item.kind, self.reader.settings_for(item.kind), _timing(item.metadata)
 
-    def _open(self, item: MediaItem) -> Decoded | Picture | Video:
+    def _open(self, item: MediaItem) -> Opened:
+        if item.kind not in self.kinds:
+            raise no_encoder_error(item.kind)
         source = item.source
         if isinstance(source, Decoded):
             if source.decoder._settings_for(source.item) == self._settings_for(item):
                 return source
             source = source.item.source
-        if item.kind == "image":
-            return Picture(cast(ImageSource, source), self.limits)
-        return Video(cast(VideoSource, source), item.metadata, self.sampling, self.limits)
+        return self.reader.open(item.kind, source, item.metadata)
 
-    def _check_size(self, opened: Sequence[Decoded | Picture | Video]) -> None:
-        tiles = 0
-        for reader in opened:
-            if isinstance(reader, Picture):
-                tiles += self.image_processor.fewest_tiles(reader, self.limits)
-            else:
-                tiles += len(reader)
-        tokens = tiles * self.image_processor.num_image_token
-        self.limits.enforce("max_total_tiles", tiles, f"The messages have {tiles:,} tiles and frames", SHORTEN)
-        self.limits.enforce("max_prompt_tokens", tokens, f"The messages have at least {tokens:,} tokens", SHORTEN)
+    def _check_size(self, opened: Sequence[Opened]) -> None:
+        size = self.reader.total_size(opened)
+        shorten = self.reader.shorten
+        self.reader.check_totals(size, "The messages have", shorten)
+        subject = f"The messages have at least {size.tokens:,} tokens"
+        self.limits.enforce("max_prompt_tokens", size.tokens, subject, shorten)
 
-    def _finish(self, item: MediaItem, reader: Decoded | Picture | Video) -> Decoded:
-        if isinstance(reader, Decoded):
-            return reader
+    def _finish(self, item: MediaItem, opened: Opened) -> Decoded:
+        if isinstance(opened, Decoded):
+            return opened
         if isinstance(item.source, Decoded):
             _check_source_unchanged(item.source)
             item = item._replace(source=item.source.item.source)
         item = item._replace(metadata=_timing(item.metadata))
-        if isinstance(reader, Video):
-            return Decoded(tile_videos([reader], self.image_processor), reader.times, item, self)
-        tiles = self.image_processor.cut_tiles(reader.read(), self.limits.max_num_tiles)
-        return Decoded(tiles, None, item, self)
+        return Decoded(**vars(self.reader.decode(opened)), item=item, decoder=self)
 
 
 def _timing(metadata: Metadata | None) -> Metadata | None:
@@ -103,7 +95,7 @@ def _timing(metadata: Metadata | None) -> Metadata | None:
 def _check_source_unchanged(earlier: Decoded) -> None:
     """Decoding it as before tells, and costs nothing in a conversation whose settings stay the same."""
     (again,) = earlier.decoder.decode([earlier.item])
-    if again.times != earlier.times or not torch.equal(again.tiles, earlier.tiles):
+    if not again.equals(earlier):
         raise ValueError(
             f"New settings need an earlier {earlier.item.kind} to be decoded again, but it has changed since: "
             f"{earlier.item.source!r:.100}. Restore the settings, or replace its part in the messages."

@@ -10,42 +10,37 @@ from nemotron_h_vl.chat.model_state import model_state
 from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.media.tiled import Tiled
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.reading import MediaReader
 
 
 class History(NamedTuple):
     """Everything that a cache is computed from, apart from the model."""
 
     ids: Tensor  # (length,)
-    images: Sequence[Tiled]
-    videos: Sequence[Tiled]
+    shown: Sequence[Tiled]  # the media, in the order of their placeholders
+    reader: MediaReader
     options: Mapping[str, object]  # of `forward`
 
     def starts_with(self, prefix: "History") -> bool:
         if self.options != prefix.options or not torch.equal(self.ids[: len(prefix.ids)], prefix.ids):
             return False
-        return _starts_with(self.images, prefix.images) and _starts_with(self.videos, prefix.videos)
+        pairs = zip(self.shown, prefix.shown, strict=False)
+        return len(self.shown) >= len(prefix.shown) and all(new.equals(old) for new, old in pairs)
 
     def after(self, prefix: "History") -> "History":
-        images = self.images[len(prefix.images) :]
-        videos = self.videos[len(prefix.videos) :]
-        return History(self.ids[len(prefix.ids) :], images, videos, self.options)
+        return self._replace(ids=self.ids[len(prefix.ids) :], shown=self.shown[len(prefix.shown) :])
 
     def items(self) -> list[Tiled]:
-        return [*self.images, *self.videos]
+        return list(self.shown)
 
     def media(self) -> dict[str, Tensor]:
         """As the processor returns them."""
-        media = {}
-        if self.images:
-            media["pixel_values"], media["num_patches"] = _join(self.images)
-        if self.videos:
-            media["pixel_values_videos"], media["video_num_frames"] = _join(self.videos)
-        return media
+        return self.reader.join(self.shown)
 
 
 class CacheKeeper(Protocol):
-    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache | None, int]:
+    def advance(self, model: MultimodalModel, history: History) -> tuple[NemotronHCache | None, int]:
         """A cache of `history`, which the caller must not change, and how many of its ids were cached already."""
 
 
@@ -61,7 +56,7 @@ class PrefixCache:
     def __init__(self) -> None:
         self._snapshot: Snapshot | None = None
 
-    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache | None, int]:
+    def advance(self, model: MultimodalModel, history: History) -> tuple[NemotronHCache | None, int]:
         # Let go of it first: the cache changes in place, and an error would leave it half changed.
         snapshot = self._snapshot
         self._snapshot = None
@@ -76,7 +71,7 @@ class PrefixCache:
         return cache, 0
 
 
-def extend_cache(cache: NemotronHCache | None, model: NemotronH_Nano_VL_V2, new: History) -> NemotronHCache | None:
+def extend_cache(cache: NemotronHCache | None, model: MultimodalModel, new: History) -> NemotronHCache | None:
     """The model makes the cache: it may run the code of another release, which has a class of its own."""
     if not len(new.ids):
         return cache
@@ -84,14 +79,3 @@ def extend_cache(cache: NemotronHCache | None, model: NemotronH_Nano_VL_V2, new:
     output = model(ids, **new.media(), **new.options, cache=cache, use_cache=True, return_dict=True, logits_to_keep=1)
     extended: NemotronHCache = output[CACHE_NAME]
     return extended
-
-
-def _starts_with(items: Sequence[Tiled], prefix: Sequence[Tiled]) -> bool:
-    pairs = zip(items, prefix, strict=False)
-    return len(items) >= len(prefix) and all(new is old or torch.equal(new.tiles, old.tiles) for new, old in pairs)
-
-
-def _join(items: Sequence[Tiled]) -> tuple[Tensor, Tensor]:
-    """All the tiles, and how many each item has."""
-    tiles = items[0].tiles if len(items) == 1 else torch.cat([item.tiles for item in items])
-    return tiles, torch.tensor([len(item) for item in items])

@@ -2,14 +2,15 @@
 
 import copy
 
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
 
 
-def up_to_date(processor: NemotronNanoVLV2Processor) -> NemotronNanoVLV2Processor:
+def up_to_date(processor: MultimodalProcessor) -> MultimodalProcessor:
     """The first release's processor takes no decoded media, so one of ours with its settings stands in for it."""
-    if hasattr(processor, "_escape_placeholders"):
+    if hasattr(processor, "reader_class"):
         return processor
     image_processor = NemotronNanoVLV2ImageProcessor(**processor.image_processor.to_dict())
     stand_in = NemotronNanoVLV2Processor(image_processor, copy.copy(processor.tokenizer))
@@ -17,6 +18,6 @@ def up_to_date(processor: NemotronNanoVLV2Processor) -> NemotronNanoVLV2Processo
     return stand_in
 
 
-def giving_cache_away(model: NemotronH_Nano_VL_V2) -> dict[str, bool]:
+def giving_cache_away(model: MultimodalModel) -> dict[str, bool]:
     """The options of `generate` for that, which the first release's model lacks."""
     return {"_discard_cache": True} if hasattr(model, "release_cuda_graph") else {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
 from nemotron_h_vl.chat.constraints import Constraints
-from nemotron_h_vl.chat.replies import THINKING_END, TOOL_CALLS_START, Reply, begun_tag, partition_at_first
+from nemotron_h_vl.chat.replies import THINKING_END, Reply, begun_tag, partition_at_first
 
 
 class Delta(NamedTuple):
@@ -71,7 +71,7 @@ class ReplyStreamer(BaseStreamer):
         self.decoder = DecodeStream(skip_special_tokens=False)  # it waits for all the bytes of a character
         self.reasoning = Section([THINKING_END])
         self.before_stop = Section(constraints.stop)
-        self.answer = Section([TOOL_CALLS_START] if constraints.may_call else [])
+        self.answer = Section([constraints.calls.start] if constraints.may_call else [])
         self.has_seen_prompt = False
 
     def put(self, value: Tensor) -> None:

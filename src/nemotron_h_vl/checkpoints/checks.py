@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import NoneType, UnionType
-from typing import get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from nemotron_h_vl.checkpoints.exhaustion import is_out_of_memory
 from nemotron_h_vl.hf.strict_loading import check_tensor_names
-from nemotron_h_vl.nano.configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
-from nemotron_h_vl.nano.tiling import tokens_per_tile
+from nemotron_h_vl.multimodal.configuration_multimodal import MultimodalConfig
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.quantization.headers import Header
 from nemotron_h_vl.quantization.modelopt import find_scales, is_another_library, make_room, match_layout
 
@@ -45,7 +44,11 @@ def blaming(subject: str, way_out: str = "Correct it, or fetch it again.") -> It
 def check_config(config_class: type[PreTrainedConfig], saved: Mapping[str, object], prefix: str = "") -> None:
     """Hold the content of config.json to the annotations of the class, and of its parts."""
     parts = config_class.sub_configs
-    annotations = inspect.get_annotations(config_class) | dict.fromkeys(parts, dict)
+    annotations: dict[str, Any] = {}
+    for cls in reversed(config_class.__mro__):
+        if cls is not PreTrainedConfig:
+            annotations |= inspect.get_annotations(cls)
+    annotations |= dict.fromkeys(parts, dict)
     for key in annotations:
         if getattr(config_class, key) is None:
             annotations[key] |= None
@@ -96,15 +99,9 @@ def check_tensors(model: PreTrainedModel, headers: Mapping[str, Header]) -> None
             )
 
 
-def check_processor(processor: NemotronNanoVLV2Processor, config: NemotronH_Nano_VL_V2_Config, name: str) -> None:
-    images = processor.image_processor
-    tile_tokens = tokens_per_tile(config.force_image_size, config.patch_size, config.downsample_ratio)
-    pairs = {
-        "the id of <image> (img_context_token_id)": (config.img_context_token_id, processor.image_token_id),
-        "the id of <video> (video_context_token_id)": (config.video_context_token_id, processor.video_token_id),
-        "the size of a tile (force_image_size)": (config.force_image_size, images.image_size),
-        "the number of tokens in a tile (from patch_size and downsample_ratio)": (tile_tokens, images.num_image_token),
-    }
+def check_processor(processor: MultimodalProcessor, config: MultimodalConfig, name: str) -> None:
+    pairs = {"the id of <image> (img_context_token_id)": (config.img_context_token_id, processor.image_token_id)}
+    pairs |= config.shared_with(processor)
     for subject, (in_config, in_processor) in pairs.items():
         if in_config != in_processor:
             raise ValueError(

@@ -16,13 +16,13 @@ from nemotron_h_vl.checkpoints.checks import check_processor
 from nemotron_h_vl.checkpoints.destination import check_folder, staged_checkpoint
 from nemotron_h_vl.checkpoints.files import map_tensors
 from nemotron_h_vl.checkpoints.finding import WEIGHTS_FILE, WEIGHTS_INDEX, DownloadError
-from nemotron_h_vl.checkpoints.loading import AnyCheckpoint, NanoCheckpoint
+from nemotron_h_vl.checkpoints.loading import AnyCheckpoint, ParseCheckpoint
 from nemotron_h_vl.checkpoints.memory import gigabytes
 from nemotron_h_vl.checkpoints.packing import NamedTensor, describe, pack, projections
 from nemotron_h_vl.checkpoints.shards import write_shards
 from nemotron_h_vl.hf.remote_code import write_remote_code
-from nemotron_h_vl.nano.configuration_nemotron_h_vl import PUBLISHED_PRUNING_RATE, NemotronH_Nano_VL_V2_Config
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.configuration_multimodal import MultimodalConfig
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.quantization.modelopt import ALGORITHMS, SETTINGS_FILE
 from nemotron_h_vl.radio.configuration_radio import VIT_SIZES
 
@@ -38,13 +38,7 @@ NOTICES = (
 )
 # What vLLM computes, whatever the language model's config says.
 FIXED_IN_VLLM = {"mlp_hidden_act": "relu2", "attention_bias": False, "time_step_limit": [0, math.inf]}
-# Settings of the image processor, and the keys of the model's config that vLLM reads instead.
-CONFIG_KEYS_IN_VLLM = {
-    "image_size": "force_image_size",
-    "use_thumbnail": "use_thumbnail",
-    "norm_mean": "norm_mean",
-    "norm_std": "norm_std",
-}
+NO_TIME_STEP_LIMIT = [0, 1e30]  # as Omni's config writes it
 
 
 def export_checkpoint(
@@ -85,8 +79,8 @@ def export_checkpoint(
 def _algorithm(checkpoint: AnyCheckpoint, quantize: str) -> str:
     if quantize.upper() not in ALGORITHMS:
         raise ValueError(f"quantize must be 'fp8' or 'nvfp4', not {quantize!r}.")
-    if not isinstance(checkpoint, NanoCheckpoint):
-        raise ValueError(f"Only Nemotron Nano 2 VL loads packed weights. For Parse, leave out quantize={quantize!r}.")
+    if isinstance(checkpoint, ParseCheckpoint):
+        raise ValueError(f"Parse loads no packed weights. For Parse, leave out quantize={quantize!r}.")
     if checkpoint.is_quantized():
         raise ValueError(
             f"{checkpoint.name} is quantised already. Use the BF16 weights, or leave out quantize={quantize!r}."
@@ -96,36 +90,37 @@ def _algorithm(checkpoint: AnyCheckpoint, quantize: str) -> str:
 
 def _prepare_processor(checkpoint: AnyCheckpoint, adapter: Adapter | None, for_vllm: bool) -> ProcessorMixin:
     processor = adapter.load_processor(checkpoint) if adapter else checkpoint.load_processor()
-    if not isinstance(checkpoint, NanoCheckpoint):
+    if isinstance(checkpoint, ParseCheckpoint):
         if for_vllm:
             raise ValueError("for_vllm=True is for Nemotron Nano 2 VL. Parse behaves the same in vLLM: leave it out.")
         return processor
-    nano_processor = cast(NemotronNanoVLV2Processor, processor)
-    check_processor(nano_processor, checkpoint.config, adapter.name if adapter else checkpoint.name)
-    if for_vllm or nano_processor.for_vllm or checkpoint.config.for_vllm:
-        _behave_as_vllm(checkpoint.config, nano_processor)
-        _warn_of_differences(checkpoint.config, nano_processor)
+    chat_processor = cast(MultimodalProcessor, processor)
+    check_processor(chat_processor, checkpoint.config, adapter.name if adapter else checkpoint.name)
+    if for_vllm or chat_processor.for_vllm or checkpoint.config.for_vllm:
+        _behave_as_vllm(checkpoint.config, chat_processor)
+        _warn_of_differences(checkpoint.config, chat_processor)
     return processor
 
 
-def _behave_as_vllm(config: NemotronH_Nano_VL_V2_Config, processor: NemotronNanoVLV2Processor) -> None:
+def _behave_as_vllm(config: MultimodalConfig, processor: MultimodalProcessor) -> None:
     """The switch also sets vLLM's pruning rate. Any rate but the published one was somebody's choice, and is kept."""
     rate = config.video_pruning_rate
     config.for_vllm = True
     processor.for_vllm = True
-    if rate != PUBLISHED_PRUNING_RATE:
+    if rate != config.published_pruning_rate:
         config.video_pruning_rate = rate
 
 
-def _warn_of_differences(config: NemotronH_Nano_VL_V2_Config, processor: NemotronNanoVLV2Processor) -> None:
+def _warn_of_differences(config: MultimodalConfig, processor: MultimodalProcessor) -> None:
     vision = config.vision_config
-    if VIT_SIZES.get(vision.args.get("model", "")) != vision.sizes:
+    if vision.args and VIT_SIZES.get(vision.args.get("model", "")) != vision.sizes:
         known = ", ".join(VIT_SIZES)
         warnings.warn(f"vLLM cannot serve this vision encoder: it knows only the sizes of {known}.", stacklevel=2)
     for name, fixed in FIXED_IN_VLLM.items():
-        _warn_if_different(name, getattr(config.llm_config, name), fixed)
-    for name, key in CONFIG_KEYS_IN_VLLM.items():
-        _warn_if_different(name, getattr(processor.image_processor, name), getattr(config, key))
+        here = getattr(config.llm_config, name)
+        _warn_if_different(name, fixed if here == NO_TIME_STEP_LIMIT else here, fixed)
+    for name, in_vllm in config.image_settings_in_vllm().items():
+        _warn_if_different(name, getattr(processor.image_processor, name), in_vllm)
 
 
 def _warn_if_different(name: str, here: object, in_vllm: object) -> None:

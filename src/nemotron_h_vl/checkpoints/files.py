@@ -28,7 +28,7 @@ IMAGE_VALUES = {
 IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 
-def load_processor(folder: Path) -> ProcessorMixin:
+def load_processor(folder: Path, loader: Any = AutoProcessor) -> ProcessorMixin:
     for choices in (["tokenizer.json"], ["tokenizer_config.json"], IMAGE_SETTINGS):
         if not any((folder / name).exists() for name in choices):
             raise FileNotFoundError(f"{folder} has no {choices[0]}. Fetch it again, or save the processor there too.")
@@ -38,7 +38,7 @@ def load_processor(folder: Path) -> ProcessorMixin:
             check_values(IMAGE_VALUES, saved.get("image_processor", saved))
     try:
         with blaming(f"The tokenizer or the processor in {folder}"):
-            processor: ProcessorMixin = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            processor: ProcessorMixin = loader.from_pretrained(folder, trust_remote_code=False)
     except ValueError:
         _check_json(folder, PROCESSOR_SETTINGS)  # to name the file; not beforehand, as a tokenizer takes long to parse
         raise

@@ -31,6 +31,12 @@ from nemotron_h_vl.hf.private import model_from_config
 from nemotron_h_vl.nano.configuration_nemotron_h_vl import NemotronH_Nano_VL_V2_Config
 from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
 from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.omni.configuration_nemotron_omni import (
+    NemotronH_Nano_Omni_Reasoning_V3_Config,
+    NemotronH_Omni_Reasoning_V3_Config,
+)
+from nemotron_h_vl.omni.modeling_nemotron_omni import NemotronH_Nano_Omni_Reasoning_V3, NemotronH_Omni_Reasoning_V3
+from nemotron_h_vl.omni.processing_nemotron_omni import NemotronH_Nano_Omni_Reasoning_V3Processor
 from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig
 from nemotron_h_vl.parse.modeling_nemotron_parse import RadioMBartPrefixForCausalLM
 from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
@@ -205,6 +211,7 @@ class NanoCheckpoint(Checkpoint[NemotronH_Nano_VL_V2_Config, NemotronH_Nano_VL_V
     title = "Nemotron Nano 2 VL"
     config_class = NemotronH_Nano_VL_V2_Config
     model_class = NemotronH_Nano_VL_V2
+    processor_class = NemotronNanoVLV2Processor
 
     def load_processor(self) -> NemotronNanoVLV2Processor:
         processor = super().load_processor()
@@ -242,6 +249,33 @@ class NanoCheckpoint(Checkpoint[NemotronH_Nano_VL_V2_Config, NemotronH_Nano_VL_V
         return sentences
 
 
+class OmniCheckpoint(
+    Checkpoint[
+        NemotronH_Nano_Omni_Reasoning_V3_Config,
+        NemotronH_Nano_Omni_Reasoning_V3,
+        NemotronH_Nano_Omni_Reasoning_V3Processor,
+    ]
+):
+    title = "Nemotron 3 Nano Omni"
+    config_class = NemotronH_Nano_Omni_Reasoning_V3_Config
+    model_class = NemotronH_Nano_Omni_Reasoning_V3
+    processor_class = NemotronH_Nano_Omni_Reasoning_V3Processor
+
+    def load_processor(self) -> NemotronH_Nano_Omni_Reasoning_V3Processor:
+        """By its class: Super VL's files may name transformers' own, which `AutoProcessor` would then prefer."""
+        register(super_vl=self.config_class is NemotronH_Omni_Reasoning_V3_Config)
+        loaded = load_processor(self.folder, self.processor_class)
+        processor = cast(NemotronH_Nano_Omni_Reasoning_V3Processor, loaded)
+        check_processor(processor, self.config, self.name)
+        return processor
+
+
+class SuperVLCheckpoint(OmniCheckpoint):
+    title = "Nemotron 3.5 Super VL"
+    config_class = NemotronH_Omni_Reasoning_V3_Config
+    model_class = NemotronH_Omni_Reasoning_V3
+
+
 class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalLM, NemotronParseProcessor]):
     title = "Nemotron 3.5 Parse"
     config_class = NemotronParseConfig
@@ -252,7 +286,8 @@ class ParseCheckpoint(Checkpoint[NemotronParseConfig, RadioMBartPrefixForCausalL
         return super()._dtype_on(device) or (torch.float32 if device == "cpu" else None)
 
 
-AnyCheckpoint = NanoCheckpoint | ParseCheckpoint
+ChatCheckpoint = NanoCheckpoint | OmniCheckpoint
+AnyCheckpoint = ChatCheckpoint | ParseCheckpoint
 
 
 @contextmanager
@@ -271,4 +306,16 @@ def open_checkpoint(name: str, revision: str | None = None) -> AnyCheckpoint:
     """Of the kind that its config.json names."""
     source = Source(name, revision)
     is_parse = read_config(source).get("model_type") == NemotronParseConfig.model_type
-    return ParseCheckpoint(source) if is_parse else NanoCheckpoint(source)
+    return ParseCheckpoint(source) if is_parse else open_chat_checkpoint(source)
+
+
+def open_chat_checkpoint(
+    name: str | Source, revision: str | None = None, device: str | None = None, dtype: str | None = None
+) -> ChatCheckpoint:
+    """Nano 2 VL or one of its successors."""
+    source = name if isinstance(name, Source) else Source(name, revision)
+    model_type = read_config(source).get("model_type")
+    for successor in (OmniCheckpoint, SuperVLCheckpoint):
+        if model_type == successor.config_class.model_type:
+            return successor(source, device=device, dtype=dtype)
+    return NanoCheckpoint(source, device=device, dtype=dtype)

@@ -8,7 +8,7 @@ from nemotron_h_vl.chat.conversation import default_length
 from nemotron_h_vl.chat.reasoning import THINK_FLAG, has_flag, with_flag
 from nemotron_h_vl.chat.replies import THINKING_PROMPT_END, Reply
 from nemotron_h_vl.client.openai import JsonObject
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.prompts.messages import GivenMessage, Message, content_parts
 
 # NVIDIA evaluates the model greedily without reasoning, and with these settings with it.
@@ -38,7 +38,7 @@ def with_system_and_flag(messages: list[Message], args: Namespace) -> list[Messa
     return cast(list[Message], with_flag(messages, wants_reasoning(messages, args.think)))
 
 
-def is_thinking(processor: NemotronNanoVLV2Processor, messages: Sequence[GivenMessage]) -> bool:
+def is_thinking(processor: MultimodalProcessor, messages: Sequence[GivenMessage]) -> bool:
     prompt: str = processor.apply_chat_template(messages, add_generation_prompt=True)
     return prompt.endswith(THINKING_PROMPT_END)
 

@@ -32,12 +32,13 @@ from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits
 Options = dict[str, Any]  # keyword arguments for a processor
 
 DEFAULT_MODEL = NANO
-FILE_HELP = "an image, a video or a folder of frames; a path or a URL"
+FILE_HELP = "an image, a video, a folder of frames or, for Omni, a sound; a path or a URL"
 WITH_DEFAULT = " (default: %(default)s)"
 
 # The flags that go to the processor, under the names of its options.
 MEDIA_FLAGS = {
     "max_num_tiles": (count, "most tiles for one image (default: the model's)"),
+    "max_num_patches": (count, "for Omni and Super VL: most patches for one image (default: the model's)"),
     "fps": (amount, "frames to take from each second of a video (default: 2)"),
     "num_frames": (count, "frames to take from a whole video, instead of --fps"),
     "max_frames": (count, f"most frames from one video (default: {Limits.max_frames})"),
@@ -76,7 +77,7 @@ def given(args: Namespace, *names: str) -> Options:
 
 
 def processor_options(args: Namespace) -> Options:
-    return given(args, *MEDIA_FLAGS, *LIMIT_FLAGS)
+    return given(args, *MEDIA_FLAGS, "use_audio_in_video", *LIMIT_FLAGS)
 
 
 def only_limits(options: Options) -> Options:
@@ -150,8 +151,8 @@ def _add_tiles_arguments(parser: ArgumentParser) -> None:
         help=MODEL_HELP + "; with --output, shades the tokens that pruning drops (default: the 12B model's sizes)",
     )
     add_revision_flag(parser)
-    _add_media_flags(parser)
-    add_limit_flags(parser, without=["max_prompt_tokens"])
+    _add_media_flags(parser, is_for_omni=False)
+    add_limit_flags(parser, without=["max_prompt_tokens", "max_audio_seconds"])
 
 
 def _add_serve_arguments(parser: ArgumentParser) -> None:
@@ -205,12 +206,17 @@ def _add_compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--timeout", metavar="SECONDS", type=amount, default=600, help="for one case" + WITH_DEFAULT)
 
 
-def _add_media_flags(parser: ArgumentParser) -> None:
+def _add_media_flags(parser: ArgumentParser, is_for_omni: bool = True) -> None:
     media = parser.add_argument_group("images and videos")
     sampling = media.add_mutually_exclusive_group()
     for name, (convert, text) in MEDIA_FLAGS.items():
         group = sampling if name in ("fps", "num_frames") else media
-        group.add_argument(as_flag(name), metavar="N", type=convert, help=text)
+        if is_for_omni or name != "max_num_patches":
+            group.add_argument(as_flag(name), metavar="N", type=convert, help=text)
+    if is_for_omni:
+        media.add_argument(
+            "--use-audio-in-video", action="store_true", default=None, help="for Omni: hear each video too"
+        )
     media.add_argument(
         "--video-pruning-rate",
         metavar="RATE",

@@ -2,11 +2,11 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
 
-from transformers import BatchFeature
-
 from nemotron_h_vl.chat.conversation import Conversation
+from nemotron_h_vl.chat.media_decoder import Decoded
 from nemotron_h_vl.cli.answering import is_thinking, system_messages, with_system_and_flag
 from nemotron_h_vl.cli.arguments import Options
 from nemotron_h_vl.cli.attachments import as_parts, attach, check_paths
@@ -15,6 +15,8 @@ from nemotron_h_vl.cli.output import report
 from nemotron_h_vl.cli.pages import PageChoice
 from nemotron_h_vl.cli.printing import CUT_OFF, print_reply
 from nemotron_h_vl.cli.waiting import PromptProgress, warn_of_wait
+from nemotron_h_vl.media.sound_files import SAMPLING_RATE
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.prompts.messages import text_part
 
 
@@ -28,16 +30,15 @@ def run(args: Namespace, options: Options) -> None:
 
     content = [*as_parts(attached), text_part(args.question)]
     flagged = with_system_and_flag([{"role": "user", "content": content}], args)
-    summary = _describe(  # which checks the prompt against the limits, before the weights are needed
-        processor.apply_chat_template(
-            flagged, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
-        )
+    # This checks the prompt against the limits, before the weights are needed.
+    ids = processor.apply_chat_template(
+        flagged, add_generation_prompt=True, tokenize=True, _skip_pixels=True, **options
     )
     if chosen.checkpoint.device == "cpu":
         warn_of_wait(attached)
 
     model = chosen.load()
-    report(f"Reading {summary} on {model.device}")
+    report(f"Reading {len(ids[0])} tokens{_describe(attached, processor)} on {model.device}")
     start = time.perf_counter()
     with chosen.checkpoint.explaining_memory(LESS_INPUT), closing(PromptProgress(model)):
         conversation = Conversation(model, processor, system_messages(args.system), **options)
@@ -50,13 +51,16 @@ def run(args: Namespace, options: Options) -> None:
     report(CUT_OFF)
 
 
-def _describe(inputs: BatchFeature) -> str:
+def _describe(attached: Sequence[Decoded], processor: MultimodalProcessor) -> str:
+    images = [decoded for decoded in attached if decoded.kind == "image"]
+    videos = [decoded for decoded in attached if decoded.kind == "video"]
+    sounds = [decoded.samples for decoded in attached if decoded.samples is not None]
     found = []
-    if "num_patches" in inputs:
-        tile_counts = inputs["num_patches"]
-        found.append(f"{len(tile_counts)} image(s), {tile_counts.sum()} tile(s)")
-    if "video_num_frames" in inputs:
-        frame_counts = inputs["video_num_frames"]
-        found.append(f"{len(frame_counts)} video(s), {frame_counts.sum()} frame(s)")
-    media = f" ({'; '.join(found)})" if found else ""
-    return f"{inputs.input_ids.shape[1]} tokens{media}"
+    if images:
+        tiles = f", {sum(map(len, images))} tile(s)" if "max_num_tiles" in processor.media_options else ""
+        found.append(f"{len(images)} image(s){tiles}")
+    if videos:
+        found.append(f"{len(videos)} video(s), {sum(map(len, videos))} frame(s)")
+    if sounds:
+        found.append(f"{len(sounds)} sound(s), {sum(map(len, sounds)) / SAMPLING_RATE:.1f} s")
+    return f" ({'; '.join(found)})" if found else ""

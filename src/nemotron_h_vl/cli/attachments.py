@@ -13,13 +13,16 @@ from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.media.files import MediaFile, UnreadableFileError, local_path
 from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.sound_files import tracks_of
 from nemotron_h_vl.media.video_decoder import UnknownFormatError
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
+from nemotron_h_vl.multimodal.reading import MediaReader
 from nemotron_h_vl.prompts.messages import Part
 
 VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv"
 MEDIA_SUFFIXES = (*FRAME_SUFFIXES, *VIDEO_SUFFIXES.split(), ".pdf")  # the files that `batch` takes from a folder
+SOUND_SUFFIXES = (".aac", ".aif", ".aiff", ".amr", ".flac", ".m4a", ".mp3", ".oga", ".ogg", ".opus", ".wav", ".wma")
 
 
 def check_paths(names: Iterable[str]) -> None:
@@ -30,16 +33,14 @@ def check_paths(names: Iterable[str]) -> None:
             MediaFile(name, Limits())
 
 
-def attach(
-    names: Iterable[str], processor: NemotronNanoVLV2Processor, options: Options, choice: PageChoice
-) -> list[Decoded]:
+def attach(names: Iterable[str], processor: MultimodalProcessor, options: Options, choice: PageChoice) -> list[Decoded]:
     """Each chosen page of a document is an image."""
     decoder = MediaDecoder(processor, options | OWN_FILES)
     attached: list[Decoded] = []
     for name in names:
         item = open_item(name, decoder.limits)
         pages = choice.open(item.source, decoder.limits)
-        items = [item] if pages is None else _page_items(pages, processor, decoder.limits)
+        items = [item] if pages is None else _page_items(pages, decoder.reader)
         for item in items:
             earlier = [decoded.item._replace(source=decoded) for decoded in attached]  # they count towards the limits
             with explaining_format(item):
@@ -54,26 +55,31 @@ def as_parts(attached: Iterable[Decoded]) -> list[Part]:
 
 
 def open_item(name: str | MediaFile, limits: Limits) -> MediaItem:
-    """The content tells an image from a video, whatever the name ends in. A folder holds a video's frames."""
+    """The content tells the kinds apart, whatever the name ends in. A folder holds a video's frames."""
     if isinstance(name, str) and _is_folder(name):
         return MediaItem("video", name)
     file = MediaFile.of(sys.stdin.buffer if name == STDIN else name, limits)
-    return MediaItem("image" if _is_still(file) else "video", file)
+    if _is_still(file):
+        return MediaItem("image", file)
+    return MediaItem("audio" if _is_sound(file) else "video", file)
 
 
 @contextmanager
 def explaining_format(item: MediaItem) -> Iterator[None]:
-    """Whatever is no image is taken for a video, and the user may have meant neither."""
+    """Whatever is no image or sound is taken for a video, and the user may have meant neither."""
     try:
         yield
     except UnreadableFileError as error:
-        if isinstance(item.source, MediaFile) and isinstance(error.__cause__, UnknownFormatError):
+        is_unknown = isinstance(error.__cause__, UnknownFormatError)
+        if is_unknown and item.kind == "video" and isinstance(item.source, MediaFile):
             name = item.source.name
-            raise ValueError(f"Cannot read {name}: it is neither an image nor a video, or is cut off") from error
+            raise ValueError(
+                f"Cannot read {name}: it is neither an image nor a video nor a sound, or is cut off"
+            ) from error
         raise
 
 
-def _page_items(pages: Pages, processor: NemotronNanoVLV2Processor, limits: Limits) -> Iterator[MediaItem]:
+def _page_items(pages: Pages, reader: MediaReader) -> Iterator[MediaItem]:
     """A document that is too long is refused before any page is drawn."""
     tokens = 0
     for number in pages.numbers:
@@ -82,15 +88,24 @@ def _page_items(pages: Pages, processor: NemotronNanoVLV2Processor, limits: Limi
         except ValueError as error:
             raise ValueError(f"{pages.name}, page {number}: {error}") from error
         width, height = pages.file.sizes[number - 1]
-        tokens += processor.count_image_tokens(width, height, limits.max_num_tiles)
+        tokens += reader.count_image_tokens(width, height)
     subject = f"The {len(pages.numbers):,} page(s) of {pages.name} have {tokens:,} tokens"
-    limits.enforce("max_prompt_tokens", tokens, subject, "choose fewer with --pages, or ask about each with batch")
+    other_way = "choose fewer with --pages, or ask about each with batch"
+    reader.limits.enforce("max_prompt_tokens", tokens, subject, other_way)
     for number in pages.numbers:
         yield MediaItem("image", pages.read(number))
 
 
 def _is_folder(name: str) -> bool:
     return os.path.isdir(name)  # noqa: PTH112 (pathlib raises on a long data URL)
+
+
+def _is_sound(file: MediaFile) -> bool:
+    """A damaged file that is named as a sound gets the complaint of the sound reader."""
+    try:
+        return tracks_of(file) == {"audio"}
+    except UnreadableFileError:
+        return file.path is not None and file.path.suffix.lower() in SOUND_SUFFIXES
 
 
 def _is_still(file: MediaFile) -> bool:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from nemotron_h_vl.checkpoints.staging import check_destination
 from nemotron_h_vl.cli.answering import length_of
 from nemotron_h_vl.cli.arguments import Options, given
-from nemotron_h_vl.cli.batch_inputs import Task, TaskMaker, digest_of, find_files
+from nemotron_h_vl.cli.batch_inputs import Task, TaskMaker, digest_of, find_files, without_found_sounds
 from nemotron_h_vl.cli.batch_local import LocalBackend
 from nemotron_h_vl.cli.batch_results import PLACE_FIELDS, Job, Key, Results, key_of, locked
 from nemotron_h_vl.cli.batch_server import ServerBackend
@@ -28,6 +28,7 @@ from nemotron_h_vl.media.limits import Limits
 DECIDING_FLAGS = (
     *("system", "response_format", "think", "thinking_budget", "temperature", "seed", "dtype"),
     *("dpi", "max_num_tiles", "fps", "num_frames", "max_frames", "video_pruning_rate"),
+    *("max_num_patches", "use_audio_in_video"),
 )
 
 
@@ -35,6 +36,7 @@ class Backend(Protocol):
     model: str
     weights: object  # JSON values that change when the model does
     limits: Limits
+    hears: bool
 
     def start(self) -> None:
         """Called only if there is something to answer."""
@@ -48,6 +50,8 @@ def run(args: Namespace, options: Options) -> None:
     check_destination(args.output, True, *(Path(name) for name in files if not URL.match(name)))
     with locked(args.output):
         backend: Backend = LocalBackend(args, options) if args.server is None else ServerBackend(args, options)
+        if not backend.hears:
+            files = without_found_sounds(files, args.files)
         job = Job(args.question, backend.model, digest_of([backend.weights, given(args, *DECIDING_FLAGS)]))
         results = Results(args.output, job, args.overwrite)
         next(results.earlier_rows(), None)  # another job's file is refused before every input is read

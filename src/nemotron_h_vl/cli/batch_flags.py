@@ -15,6 +15,7 @@ CHATS_SUFFIXES = (".jsonl", ".ndjson")
 LOCAL_FLAGS = (
     *("model", "revision", "adapter", "device", "dtype", "batch_size"),
     *("fps", "num_frames", "max_frames", "video_pruning_rate", "max_total_tiles", "max_prompt_tokens"),
+    "max_audio_seconds",
 )
 SERVER_FLAGS = ("served_model_name", "concurrency", "timeout", "retries")
 
@@ -26,7 +27,7 @@ def add_batch_arguments(parser: ArgumentParser) -> None:
         metavar="INPUT",
         nargs="*",
         default=[],
-        help="an image, a video, a PDF, a folder to search for them, or a .jsonl file of chats",
+        help="an image, a video, a sound, a PDF, a folder to search for them, or a .jsonl file of chats",
     )
     parser.add_argument(
         "--output", metavar="FILE", type=Path, required=True, help="the JSONL file to write, or to go on with"

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from nemotron_h_vl.cli.attachments import MEDIA_SUFFIXES, open_item
+from nemotron_h_vl.cli.attachments import MEDIA_SUFFIXES, SOUND_SUFFIXES, open_item
 from nemotron_h_vl.cli.batch_flags import holds_chats
 from nemotron_h_vl.cli.batch_results import key_of
 from nemotron_h_vl.cli.chats import media_part, read_messages
@@ -129,6 +129,16 @@ class TaskMaker:
         return Chat(messages, tools)
 
 
+def without_found_sounds(files: list[str], named: list[str]) -> list[str]:
+    """For a model that is not known to hear. A sound that was named stays, and gets the model's own answer."""
+    sounds = {name for name in files if name.lower().endswith(SOUND_SUFFIXES)} - set(named)
+    if sounds:
+        report(f"Skipping {len(sounds):,} sound(s), such as {min(sounds)}. If the model hears, name each of them.")
+    if len(sounds) == len(files):
+        raise ValueError("There are no images, videos or PDFs.")
+    return [name for name in files if name not in sounds]
+
+
 def _source_of(name: str) -> str:
     """A URL's query may hold a key, and may also be all that tells it from another URL."""
     if not URL.match(name):
@@ -145,7 +155,7 @@ def _search(folder: str) -> list[str]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         skipped += [str(Path(parent, name)) for name in folders if Path(parent, name).is_symlink()]
         for name in sorted(name for name in files if not name.startswith(".")):
-            kept = found if name.lower().endswith(MEDIA_SUFFIXES) else skipped
+            kept = found if name.lower().endswith(MEDIA_SUFFIXES + SOUND_SUFFIXES) else skipped
             kept.append(str(Path(parent, name)))
     if skipped:
         report(f"Skipping {len(skipped):,} file(s) of other kinds, or links to folders, such as {skipped[0]}")

@@ -35,6 +35,7 @@ class LocalBackend:
         self.chosen = ChatModel(args)
         self.decoder = MediaDecoder(self.chosen.processor, options | OWN_FILES)
         self.limits = self.decoder.limits
+        self.hears = "audio" in self.decoder.kinds
         sources = [self.chosen.checkpoint.source]
         if self.chosen.adapter:
             sources.append(self.chosen.adapter.source)
@@ -123,4 +124,4 @@ def _bytes_of(read: tuple[Task, Chat | str]) -> int:
     _, chat = read
     if isinstance(chat, str):
         return 0
-    return sum(cast(Decoded, item.source).tiles.nbytes for item in list_media(chat.messages))
+    return sum(cast(Decoded, item.source).nbytes for item in list_media(chat.messages))

@@ -28,6 +28,7 @@ from nemotron_h_vl.client.openai import Client, JsonObject
 from nemotron_h_vl.client.retries import ServerDownError
 from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.limits import Limits
+from nemotron_h_vl.media.sound_files import SoundFile
 from nemotron_h_vl.media.video_files import VideoFile
 from nemotron_h_vl.prompts.messages import Part
 
@@ -36,6 +37,8 @@ DEFAULT_TIMEOUT = 600  # seconds
 
 
 class ServerBackend:
+    hears = False  # no server says whether it does
+
     def __init__(self, args: Namespace, options: Options) -> None:
         self.args = args
         self.schema = read_response_format(args.response_format)
@@ -90,8 +93,9 @@ class ServerBackend:
             request["response_format"] = {"type": "json_schema", "json_schema": named}
         if thinking and args.thinking_budget is not None:
             request["thinking_token_budget"] = args.thinking_budget
-        if args.max_num_tiles:
-            request["mm_processor_kwargs"] = {"max_num_tiles": args.max_num_tiles}
+        media_options = given(args, "max_num_tiles", "max_num_patches", "use_audio_in_video")
+        if media_options:
+            request["mm_processor_kwargs"] = media_options
         return request
 
     def _embed(self, kind: str, source: MediaFile | Image.Image | str) -> Part:
@@ -101,6 +105,8 @@ class ServerBackend:
         if kind == "video" and isinstance(source, MediaFile):
             with explaining_format(MediaItem("video", source)):
                 VideoFile(source, self.limits, corrects=False)
+        if kind == "audio" and isinstance(source, MediaFile):
+            SoundFile(source, self.limits)
         return embedded_part(kind, source, self.limits)
 
 

@@ -7,6 +7,7 @@ from nemotron_h_vl.client.openai import JsonObject
 from nemotron_h_vl.media.files import MediaFile, is_url
 from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits, positive_integer
+from nemotron_h_vl.media.tiled import KINDS
 from nemotron_h_vl.prompts.messages import read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
 
@@ -36,11 +37,11 @@ def make_request(case: JsonObject, folder: Path, max_tokens: int, limits: Limits
 
 
 def _with_data_urls(given: JsonObject, folder: Path, limits: Limits) -> JsonObject:
-    messages, images, videos = read_chat([given], MEDIA_OPTIONS)
-    message = messages[0]
-    if not images and not videos:
+    chat = read_chat([given], MEDIA_OPTIONS)
+    (message,) = chat.messages
+    if not any(chat.sources(kind) for kind in KINDS):
         return message
-    sources = {"image": iter(images), "video": iter(videos)}
+    sources = {kind: iter(chat.sources(kind)) for kind in KINDS}
     parts = []
     for part in message["content"]:
         kind = part["type"]
@@ -69,5 +70,7 @@ def _media_type(file: MediaFile, kind: str) -> str:
     """Servers tell a video's format by its content, and want only to know that it is not a list of JPEG frames."""
     if kind == "video":
         return "video/mp4"
+    if kind == "audio":
+        return "audio/wav"
     with file.reading("image"), identify(file) as image:
         return f"image/{image.format}".lower() if image else "image/png"

@@ -12,28 +12,31 @@ from nemotron_h_vl.checkpoints.adapters import Adapter, check_vocabulary
 from nemotron_h_vl.checkpoints.checks import check_processor
 from nemotron_h_vl.checkpoints.choice import choose_checkpoint
 from nemotron_h_vl.checkpoints.finding import DownloadError
-from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.checkpoints.loading import ChatCheckpoint, open_chat_checkpoint
+from nemotron_h_vl.cli.arguments import processor_options
+from nemotron_h_vl.cli.output import as_flag
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 
-LESS_INPUT = "Lower --max-num-tiles or --max-frames."
+LESS_INPUT = "Lower --max-num-tiles or --max-frames, or Omni's --max-num-patches."
 
 
 class ChatModel:
     """The model of `ask`, `chat` or `batch`. All that can be checked without its weights is checked at once."""
 
     def __init__(self, args: Namespace) -> None:
-        self.checkpoint = open_nano(args)
+        self.checkpoint = open_model(args)
         self.adapter = Adapter(args.adapter) if args.adapter else None
         self.seed: int | None = args.seed
+        self.processor: MultimodalProcessor
         if self.adapter is None:
             self.processor = self.checkpoint.load_processor()
         else:
-            self.processor = cast(NemotronNanoVLV2Processor, self.adapter.load_processor(self.checkpoint))
+            self.processor = cast(MultimodalProcessor, self.adapter.load_processor(self.checkpoint))
             check_processor(self.processor, self.checkpoint.config, self.adapter.name)
         Constraints(self.processor.tokenizer, stop_ids=(), response_format=args.response_format)  # refuses a bad schema
 
-    def load(self) -> NemotronH_Nano_VL_V2:
+    def load(self) -> MultimodalModel:
         model = self.checkpoint.load_model()
         if self.adapter is not None:
             self.adapter.apply_to(model, self.checkpoint)
@@ -43,16 +46,23 @@ class ChatModel:
         return model
 
 
-def open_nano(args: Namespace) -> NanoCheckpoint:
+def open_model(args: Namespace) -> ChatCheckpoint:
     """It fits in memory. Without --model, it is the published one that suits this machine."""
     with _offering_the_demo():
         name = args.model
         device = args.device
         if name is None:
             name, device = choose_checkpoint(device, args.dtype)
-        checkpoint = NanoCheckpoint(name, args.revision, device, args.dtype)
+        checkpoint = open_chat_checkpoint(name, args.revision, device, args.dtype)
+        check_flags(args, checkpoint)
         checkpoint.check_memory()
     return checkpoint
+
+
+def check_flags(args: Namespace, checkpoint: ChatCheckpoint) -> None:
+    for name in processor_options(args):
+        if name not in checkpoint.processor_class.media_options:
+            raise ValueError(f"{as_flag(name)} is not for {checkpoint.title}. Leave it out.")
 
 
 @contextmanager

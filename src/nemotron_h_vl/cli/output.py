@@ -18,7 +18,7 @@ from nemotron_h_vl.media.limits import LIMIT_NAMES
 
 USER_ERRORS = (MemoryError, OSError, TemplateError, ValueError)
 OUT_OF_MEMORY = "The memory ran out. Close other programs, give less input at once, or use a machine with more."
-OPTION_NAMES = (*LIMIT_NAMES, "num_frames", "video_pruning_rate", "served_model_name")
+OPTION_NAMES = (*LIMIT_NAMES, "max_num_patches", "num_frames", "video_pruning_rate", "served_model_name")
 # Only as a word of its own, so that a file's name is left alone.
 OPTION_NAME = re.compile(rf"(?<!\S)({'|'.join(OPTION_NAMES)})(?=[.,]?(\s|$))")
 # What a Python caller passes as overwrite=True or device='cpu'.

@@ -101,7 +101,7 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
     server.add_argument("--concurrency", metavar="N", type=count, help="pages at once (default: 8)")
     server.add_argument("--timeout", metavar="SECONDS", type=amount, help="for one page (default: 600)")
     add_retries_flag(server)
-    add_limit_flags(parser, without=["max_total_tiles", "max_prompt_tokens"])
+    add_limit_flags(parser, without=["max_total_tiles", "max_prompt_tokens", "max_audio_seconds"])
 
 
 def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:

@@ -9,18 +9,18 @@ from pathlib import Path
 from torch import Tensor
 from transformers import BatchFeature, GenerationConfig
 
-from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
+from nemotron_h_vl.checkpoints.loading import ChatCheckpoint, open_chat_checkpoint
 from nemotron_h_vl.checkpoints.staging import check_destination, staged
 from nemotron_h_vl.cli.arguments import Options, only_limits
 from nemotron_h_vl.cli.cases import make_request
 from nemotron_h_vl.cli.json_lines import read_objects
-from nemotron_h_vl.cli.models import LESS_INPUT
+from nemotron_h_vl.cli.models import LESS_INPUT, check_flags
 from nemotron_h_vl.cli.output import USER_ERRORS, describe, report
 from nemotron_h_vl.cli.records import Candidate, Record
 from nemotron_h_vl.client.openai import JsonObject
 from nemotron_h_vl.layers.pruning import count_kept
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 
 KEPT_BYTES = 10**9  # of encoded cases, which wait for the model. Any further ones are encoded again
 
@@ -30,7 +30,8 @@ def run(args: Namespace, options: Options) -> None:
     if args.output.is_dir():
         raise IsADirectoryError(f"{args.output} is a folder. Name a file to write.")
     cases = read_objects(args.cases)
-    checkpoint = NanoCheckpoint(args.model, args.revision, args.device, args.dtype)
+    checkpoint = open_chat_checkpoint(args.model, args.revision, args.device, args.dtype)
+    check_flags(args, checkpoint)
     processor = checkpoint.load_processor()
     _apply_flags(args, checkpoint, processor)
     limits = processor.image_processor.limits(**only_limits(options))
@@ -62,7 +63,7 @@ def run(args: Namespace, options: Options) -> None:
     report(f"Wrote {args.output}")
 
 
-def _apply_flags(args: Namespace, checkpoint: NanoCheckpoint, processor: NemotronNanoVLV2Processor) -> None:
+def _apply_flags(args: Namespace, checkpoint: ChatCheckpoint, processor: MultimodalProcessor) -> None:
     if args.for_vllm:
         checkpoint.config.for_vllm = True
         processor.for_vllm = True
@@ -78,7 +79,7 @@ def _naming_line(path: Path, line: int) -> Iterator[None]:
         raise ValueError(f"{path}, line {line}: {describe(error)}") from error
 
 
-def _encode(processor: NemotronNanoVLV2Processor, request: JsonObject, options: Options) -> BatchFeature:
+def _encode(processor: MultimodalProcessor, request: JsonObject, options: Options) -> BatchFeature:
     options = options | request.get("mm_processor_kwargs", {})
     inputs: BatchFeature = processor.apply_chat_template(
         request["messages"],
@@ -94,8 +95,8 @@ def _encode(processor: NemotronNanoVLV2Processor, request: JsonObject, options: 
 
 
 def _make_record(
-    model: NemotronH_Nano_VL_V2,
-    processor: NemotronNanoVLV2Processor,
+    model: MultimodalModel,
+    processor: MultimodalProcessor,
     name: str,
     request: JsonObject,
     inputs: BatchFeature,
@@ -113,7 +114,7 @@ def _make_record(
         name=name,
         for_vllm=model.config.for_vllm,
         image_token_id=model.img_context_token_id,
-        video_token_id=model.video_context_token_id,
+        video_token_id=getattr(model, "video_context_token_id", model.img_context_token_id),
         prompt_tokens=len(prompt_ids) - _count_pruned(model, inputs),
         prompt_token_ids=prompt_ids,
         token_ids=output.sequences[0, -len(steps) :].tolist(),
@@ -122,7 +123,7 @@ def _make_record(
     )
 
 
-def _likeliest_tokens(logits: Tensor, top: int, processor: NemotronNanoVLV2Processor) -> list[Candidate]:
+def _likeliest_tokens(logits: Tensor, top: int, processor: MultimodalProcessor) -> list[Candidate]:
     # Stable, so that a tie goes to the token that greedy decoding chose.
     logprobs, ids = logits.log_softmax(0).sort(descending=True, stable=True)
     candidates = []
@@ -131,10 +132,7 @@ def _likeliest_tokens(logits: Tensor, top: int, processor: NemotronNanoVLV2Proce
     return candidates
 
 
-def _count_pruned(model: NemotronH_Nano_VL_V2, inputs: BatchFeature) -> int:
-    tokens_per_frame = model.num_image_token
-    pruned = 0
-    for frames in map(int, inputs.get("video_num_frames", ())):
-        kept = count_kept(frames, tokens_per_frame, model.video_pruning_rate)
-        pruned += frames * tokens_per_frame - kept
-    return pruned
+def _count_pruned(model: MultimodalModel, inputs: BatchFeature) -> int:
+    encoding = model.start_encoding(model.media_class.take_from(dict(inputs)))
+    rate = model.video_pruning_rate
+    return sum(items * tokens - count_kept(items, tokens, rate) for items, tokens in encoding.video_shapes())

@@ -1,4 +1,4 @@
-"""The file of `/save` and `--resume`: one line of JSON with the messages, which carry their images and videos."""
+"""The file of `/save` and `--resume`: one line of JSON with the messages, which carry their media."""
 
 import json
 from pathlib import Path
@@ -36,7 +36,7 @@ def _saved_part(kind: str, decoded: Decoded) -> Part:
     source = decoded.item.source
     if isinstance(source, MediaFile):
         (again,) = decoded.decoder.decode([decoded.item])
-        if not again.tiles.equal(decoded.tiles):
+        if not again.equals(decoded):
             report_warning(f"{source.name} has changed since it was sent, and is saved as it is now.")
     if isinstance(source, MediaFile | Image.Image):
         return embedded_part(kind, source, decoded.decoder.limits)

@@ -7,9 +7,9 @@ from argparse import Namespace
 from importlib.util import find_spec
 from typing import Any
 
-from nemotron_h_vl.checkpoints.loading import NanoCheckpoint
+from nemotron_h_vl.checkpoints.loading import ChatCheckpoint
 from nemotron_h_vl.checkpoints.memory import free_memory, gigabytes
-from nemotron_h_vl.cli.models import open_nano
+from nemotron_h_vl.cli.models import open_model
 from nemotron_h_vl.cli.output import report
 from nemotron_h_vl.server.settings import Settings
 
@@ -23,7 +23,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     from nemotron_h_vl.server.running import Server, listen
 
     with listen(args.host, args.port) as listener:  # first, since loading may take minutes
-        checkpoint = open_nano(args)
+        checkpoint = open_model(args)
         settings = _settings(args, options, checkpoint)
         processor = checkpoint.load_processor()
         server = Server(Engine(checkpoint.load_model(), processor, settings), listener)
@@ -38,7 +38,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
         server.run()
 
 
-def _settings(args: Namespace, options: dict[str, Any], checkpoint: NanoCheckpoint) -> Settings:
+def _settings(args: Namespace, options: dict[str, Any], checkpoint: ChatCheckpoint) -> Settings:
     """Before the weights take their share of the free memory."""
     max_cache_bytes = args.max_cache_bytes
     if max_cache_bytes is None:

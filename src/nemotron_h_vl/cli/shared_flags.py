@@ -13,6 +13,7 @@ LIMIT_FLAGS = {
     "max_image_pixels": (count, "pixels of an image or a frame"),
     "max_total_tiles": (count, "tiles and frames in all"),
     "max_prompt_tokens": (count, "tokens before pruning"),
+    "max_audio_seconds": (amount, "seconds of sound in all"),
     "max_download_bytes": (count, "size of a file from a URL"),
     "download_timeout": (amount, "seconds for a file from a URL"),
 }

@@ -39,6 +39,8 @@ def run(args: Namespace, options: Options) -> None:
 
     item = open_item(args.file, limits)
     source = cast(str | MediaFile, item.source)
+    if item.kind == "audio":
+        raise ValueError(f"{args.file} is a sound, which has no tiles.")
     if item.kind == "image":
         _show_image(Picture(source, limits).read(), image_processor, limits, args.output)
     else:

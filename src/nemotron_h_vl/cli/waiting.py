@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from nemotron_h_vl.chat.media_decoder import Decoded
 from nemotron_h_vl.cli.output import report
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
 
 BAR_DELAY = 1.0  # seconds; a pass that is quicker shows nothing
 BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
@@ -34,7 +34,7 @@ class PromptProgress:
     stay for good, because a `Conversation` drops its cache when they change.
     """
 
-    def __init__(self, model: NemotronH_Nano_VL_V2) -> None:
+    def __init__(self, model: MultimodalModel) -> None:
         self.blocks = list(model.vision_model.get_submodule("radio_model.model.blocks").children())
         self.layers = list(model.language_model.backbone.layers)
         self.bar: tqdm[NoReturn] | None = None
@@ -45,7 +45,9 @@ class PromptProgress:
                 module.register_forward_hook(self._advance)
 
     def _start_tiles(self, _block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._open_bar(f"Encoding {len(inputs[0])} tile(s)", len(self.blocks))
+        tokens = inputs[0]  # a row for each tile, or the patches of all images in one sequence
+        unit = "tile(s)" if tokens.ndim == 3 else "patches"
+        self._open_bar(f"Encoding {len(tokens)} {unit}", len(self.blocks))
 
     def _start_tokens(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         length = inputs[0].shape[1]

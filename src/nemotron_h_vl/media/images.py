@@ -16,7 +16,7 @@ from nemotron_h_vl.media.files import FileSource, MediaFile, is_file_source
 from nemotron_h_vl.media.image_arrays import channels_last, to_rgb
 from nemotron_h_vl.media.image_viewing import as_shown
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.tiled import Tiled, is_tiled
+from nemotron_h_vl.media.tiled import Kind, Tiled, is_tiled
 
 # Pillow runs Ghostscript for the first, and can only recognise the second.
 SKIPPED_FORMATS = ("EPS", "MPEG")
@@ -41,6 +41,8 @@ def each_image(images: Images) -> Iterator[ImageSource]:
 
 class Picture:
     """An image whose `size` is known and within the limit, before any of it is decoded. EXIF may yet turn it."""
+
+    kind: Kind = "image"
 
     def __init__(self, source: ImageSource, limits: Limits) -> None:
         self.source: np.ndarray | Image.Image | MediaFile

@@ -39,6 +39,7 @@ class Limits:
     max_download_bytes: int = 1_000_000_000
     download_timeout: float = 300.0  # seconds for one file
     allow_paths_and_urls: bool = True
+    max_audio_seconds: float = 7200.0  # of all the sound in one call
 
     def __post_init__(self) -> None:
         for name in LIMIT_NAMES:
@@ -50,6 +51,14 @@ class Limits:
         if value > limit:
             advice = f"Raise {name}, or {other_way}" if other_way else f"Raise {name}"
             raise ValueError(f"{subject}, and the limit is {limit:,}. {advice}.")
+
+    def enforce_seconds(self, seconds: float, subject: str) -> None:
+        """For `max_audio_seconds`. The message goes on from `subject` with the value."""
+        if seconds > self.max_audio_seconds:
+            raise ValueError(
+                f"{subject} {seconds:,.2f} s, and the limit is {self.max_audio_seconds:,g} s. Raise "
+                "max_audio_seconds, or cut the sound."
+            )
 
 
 LIMIT_NAMES = tuple(field.name for field in fields(Limits))
@@ -67,6 +76,6 @@ def file_limits(options: dict[str, Any]) -> Limits:
 def check_limit(name: str, value: object) -> object:
     if name == "allow_paths_and_urls":
         return check_switch(name, value)
-    if name == "download_timeout":
+    if name in ("download_timeout", "max_audio_seconds"):
         return positive_number(name, value)
     return positive_integer(name, value)

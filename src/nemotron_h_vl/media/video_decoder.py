@@ -19,29 +19,38 @@ class UnknownFormatError(OSError):
 
 
 @contextmanager
-def open_video(file: MediaFile) -> Iterator[tuple[Container, Stream]]:
-    with file.reading("video"), file.open() as source:
+def open_container(file: MediaFile, kind: str, formats: str) -> Iterator[Container]:
+    """`kind` is what errors call the file."""
+    with file.reading(kind), file.open() as source:
         try:
             av = importlib.import_module("av")
         except ImportError:
-            raise OSError("video files need PyAV: pip install av") from None
-        options = {"format_whitelist": CONTAINERS}
+            raise OSError(f"{kind} files need PyAV: pip install av") from None
         try:
-            container = av.open(source, container_options=options, metadata_errors="replace")
+            container = av.open(source, container_options={"format_whitelist": formats}, metadata_errors="replace")
         except (av.FFmpegError, OSError) as error:
-            raise UnknownFormatError("it is cut off, or not a video in a known format") from error
+            raise UnknownFormatError(f"it is cut off, or not a {kind} in a known format") from error
         with container:
-            yield container, _choose_stream(container)
+            yield container
 
 
-def _choose_stream(container: Container) -> Stream:
+@contextmanager
+def open_video(file: MediaFile) -> Iterator[tuple[Container, Stream]]:
+    with open_container(file, "video", CONTAINERS) as container:
+        stream = moving_picture(container)
+        if stream is None:
+            raise OSError("it has no video track that FFmpeg decodes")
+        yield container, stream
+
+
+def moving_picture(container: Container) -> Stream | None:
     """The one that FFmpeg's player takes: a default track before others, and a moving picture before a still."""
     best = container.streams.best("video")
     for stream in (best, *container.streams.video):
         # The cover of an audio file is a video stream too.
         if stream is not None and stream.codec_context and not stream.disposition & stream.disposition.attached_pic:
             return stream
-    raise OSError("it has no video track that FFmpeg decodes")
+    return None
 
 
 class Decoder:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias, cast
@@ -14,7 +15,9 @@ from torch import Tensor
 from nemotron_h_vl.media.files import FileSource, MediaFile, is_data_url, is_file_source, is_stream, is_url, local_path
 from nemotron_h_vl.media.images import ImageSource, Picture, identify
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.tiled import Tiled, is_tiled
+from nemotron_h_vl.media.sound_files import tracks_of
+from nemotron_h_vl.media.sounds import Sound
+from nemotron_h_vl.media.tiled import Kind, Tiled, is_tiled
 from nemotron_h_vl.media.video_files import VideoFile
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES, frame_paths
 from nemotron_h_vl.media.video_sampling import Metadata, Sampling
@@ -26,6 +29,9 @@ Videos: TypeAlias = VideoSource | Tiled | Sequence["Videos"] | None
 
 class Video:
     """A video whose frames are chosen, but not yet decoded. `times` is None if nothing says when they were taken."""
+
+    kind: Kind = "video"
+    sound: Sound | None = None  # its own track, once `open_sound` has found one
 
     def __init__(self, source: VideoSource, metadata: Metadata | None, sampling: Sampling, limits: Limits) -> None:
         self.limits = limits
@@ -52,6 +58,13 @@ class Video:
     def times(self) -> list[float] | None:
         return None if self._all_times is None else list(self._all_times[self.indices].tolist())
 
+    def open_sound(self) -> None:
+        if self.file is not None and "audio" in tracks_of(self.file.file):
+            self.sound = Sound(self.file.file, self.limits)
+            return
+        name = "A video that is given as frames" if self.file is None else f"The video {self.file.file.name}"
+        warnings.warn(f"{name} has no sound track, so the model gets only its frames.", stacklevel=1)
+
     def read(self) -> Iterator[tuple[int, np.ndarray]]:
         """(number, RGB values) for each chosen frame, one at a time.
 
@@ -75,16 +88,13 @@ class Video:
             raise OSError("it is damaged, and gives other frames each time that it is decoded")
 
 
-def sample_videos(videos: Videos, metadata: object, sampling: Sampling, limits: Limits) -> list[Video | Tiled]:
+def with_metadata(videos: Videos, metadata: object) -> list[tuple[VideoSource, Metadata | None]]:
     """`metadata` has a `VideoMetadata`, a dict or None for each video, and may be nested as the videos are."""
     sources = list(each_video(videos))
     entries = [None] * len(sources) if metadata is None else list(each_metadata(metadata))
     if len(entries) != len(sources):
         raise ValueError(f"video_metadata describes {len(entries)} video(s), but there are {len(sources)}.")
-    sampled: list[Video | Tiled] = []
-    for source, entry in zip(sources, entries, strict=True):
-        sampled.append(source if is_tiled(source) else Video(source, entry, sampling, limits))
-    return sampled
+    return list(zip(sources, entries, strict=True))
 
 
 def each_video(videos: Videos) -> Iterator[VideoSource]:

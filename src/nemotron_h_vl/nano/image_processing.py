@@ -1,7 +1,6 @@
 """Images -> normalised tiles."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, cast
 
 import numpy as np
@@ -10,16 +9,14 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 from transformers import BatchFeature
-from transformers.image_processing_utils import BaseImageProcessor
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Images, Picture, open_images
-from nemotron_h_vl.media.limits import LIMIT_NAMES, Limits, check_limit, check_switch, positive_integer
+from nemotron_h_vl.media.limits import Limits, positive_integer
 from nemotron_h_vl.media.tiled import Tiled, is_tiled
-from nemotron_h_vl.media.video_sampling import Sampling
+from nemotron_h_vl.multimodal.image_settings import LimitedImageProcessor
 from nemotron_h_vl.nano.tiling import Grid, choose_grid, fullest_grid, tokens_per_tile
-from nemotron_h_vl.nano.vllm_video import VllmSampling
 from nemotron_h_vl.prompts.foreign_options import NANO_OPTIONS, without_foreign
 
 if TYPE_CHECKING:  # saving follows imports, and a pipeline saves this class but not the processor that AUTO_MAP names
@@ -46,10 +43,11 @@ class ImageSettings(TypedDict, total=False):
 ImageSettings.__annotations__.update(Limits.__annotations__)
 
 
-class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
+class NemotronNanoVLV2ImageProcessor(SavesCode, LimitedImageProcessor):
     """Stretches an image over at most `max_num_tiles` square tiles, and adds a thumbnail if there are several."""
 
     model_input_names: ClassVar[list[str]] = ["pixel_values", "num_patches"]  # type: ignore[misc]
+    own_auto_map = AUTO_MAP
     valid_kwargs = ImageSettings  # type: ignore[assignment]
 
     def __init__(
@@ -65,10 +63,7 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         **other_saved_keys: Any,
     ) -> None:
         other_saved_keys.pop("num_image_token", None)  # follows from the sizes
-        limits = {name: other_saved_keys.pop(name, default) for name, default in asdict(Limits()).items()}
-        super().__init__(**other_saved_keys)
-        for name, value in limits.items():
-            setattr(self, name, value)
+        super().__init__(for_vllm, **other_saved_keys)
         self.image_size = image_size
         self.patch_size = patch_size
         self.downsample_ratio = downsample_ratio
@@ -76,15 +71,7 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         self.use_thumbnail = use_thumbnail
         self.norm_mean = list(norm_mean)
         self.norm_std = list(norm_std)
-        self.for_vllm = for_vllm  # tiles are the same either way; the processor reads it, and it is saved here
         tokens_per_tile(image_size, patch_size, downsample_ratio)  # raises if the sizes do not fit together
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "for_vllm":
-            check_switch(name, value)
-        if name in LIMIT_NAMES:
-            value = check_limit(name, value)
-        super().__setattr__(name, value)
 
     @property
     def num_image_token(self) -> int:
@@ -92,31 +79,13 @@ class NemotronNanoVLV2ImageProcessor(SavesCode, BaseImageProcessor):
         return tokens_per_tile(self.image_size, self.patch_size, self.downsample_ratio)
 
     def to_dict(self) -> dict[str, Any]:
-        """Settings that the published file does not have are saved only if they were changed."""
-        defaults = asdict(Limits()) | {"for_vllm": False}
-        del defaults["max_num_tiles"]
-        saved = super().to_dict()
-        for name, default in defaults.items():
-            if saved.get(name) == default:
-                del saved[name]
-        saved["auto_map"] = dict(AUTO_MAP)
-        return saved
+        return super().to_dict() | {"max_num_tiles": self.max_num_tiles}  # which the published file has
 
     def limits(self, **of_call: Any) -> Limits:
-        """The limits in force for a call with these options."""
-        values = {name: getattr(self, name) for name in LIMIT_NAMES}
-        for name, value in of_call.items():
-            if value is not None or name not in LIMIT_NAMES:  # `Limits` refuses an unknown name
-                values[name] = value
-        limits = Limits(**values)
+        limits = super().limits(**of_call)
         per_image = limits.max_num_tiles
         limits.enforce("max_total_tiles", per_image, f"max_num_tiles is {per_image:,}", "lower max_num_tiles")
         return limits
-
-    def sampling(self, limits: Limits, fps: float | None, num_frames: int | None) -> Sampling:
-        """How a call with these options chooses a video's frames."""
-        sampling_class = VllmSampling if self.for_vllm else Sampling
-        return sampling_class(limits, fps, num_frames)
 
     def preprocess(
         self, images: Images, max_num_tiles: int | None = None, return_tensors: str | None = None, **other_limits: Any

@@ -19,10 +19,3 @@ RESPONSE_TEMPLATE = {
         "content": {"close": END_OF_TURN, "repeats": True, "join": ""},
     },
 }
-
-
-def without_endings(text: str, endings: list[str]) -> str:
-    while text.endswith(tuple(endings)):
-        for ending in endings:
-            text = text.removesuffix(ending)
-    return text

@@ -2,6 +2,8 @@
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
+from nemotron_h_vl.prompts.tokenizing import has_token, token_id
+
 IMAGE_TOKEN = "<image>"
 IMAGE_START = "<img>"
 IMAGE_END = "</img>"
@@ -14,22 +16,11 @@ PUBLISHED_VIDEO_TOKEN_ID = 131081  # video_context_token_id in config.json
 
 def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
     """Changes the tokenizer in place, so that what is saved from it needs no change. No token gets another id."""
-    if not _has_token(tokenizer, IMAGE_TOKEN):
+    if not has_token(tokenizer, IMAGE_TOKEN):
         raise ValueError(f"The tokenizer has no {IMAGE_TOKEN} token. Use the tokenizer files of the checkpoint.")
-    if not _has_token(tokenizer, VIDEO_TOKEN):
+    if not has_token(tokenizer, VIDEO_TOKEN):
         _add_video_token(tokenizer)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.unk_token or tokenizer.eos_token
     _make_grounding_tokens_ordinary(tokenizer)
-
-
-def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
-    (only_id,) = tokenizer.encode(token, add_special_tokens=False)
-    return int(only_id)
-
-
-def _has_token(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
-    return len(tokenizer.encode(token, add_special_tokens=False)) == 1
 
 
 def _add_video_token(tokenizer: PreTrainedTokenizerBase) -> None:

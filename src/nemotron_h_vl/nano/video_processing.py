@@ -11,7 +11,7 @@ from nemotron_h_vl.nano.image_processing import NemotronNanoVLV2ImageProcessor
 from nemotron_h_vl.prompts.control_tokens import BREAK
 
 
-def video_text(video: Video | Tiled, frame_tokens: str, for_vllm: bool) -> str:
+def video_text(video: Tiled, frame_tokens: str, for_vllm: bool) -> str:
     """A labelled line for each frame."""
     times = video.times
     lines = []

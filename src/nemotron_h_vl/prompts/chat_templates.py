@@ -22,7 +22,10 @@ def choose_template(templates: str | Mapping[str, str] | None, name_or_text: str
     by_name = templates if isinstance(templates, Mapping) else {"default": templates}
     template = by_name.get(name_or_text or "default", name_or_text)
     if not template:
-        raise ValueError("This processor has no default chat template. Pass chat_template=.")
+        raise ValueError(
+            "This processor has no default chat template. Put the checkpoint's chat_template.jinja beside its "
+            "tokenizer, or pass chat_template=."
+        )
     return template
 
 
@@ -49,6 +52,11 @@ class TemplateCall:
             check_switch("enable_thinking", self.variables["enable_thinking"])
         if self.continue_final_message and (self.add_generation_prompt or self.assistant_masks):
             raise ValueError("continue_final_message excludes add_generation_prompt and return_assistant_tokens_mask.")
+
+    @property
+    def marks_answers(self) -> bool:
+        """Whether `assistant_masks` can be had."""
+        return "endgeneration" in self.template
 
     def render(
         self, chats: Sequence[Chat], tokenizer: PreTrainedTokenizerBase, escaped: ControlTokens | None

@@ -66,7 +66,7 @@ def load_with_settings(
     for name, value in given_settings.items():
         if value is not None:
             setattr(processor.image_processor, name, value)
-    is_replaceable = not _was_saved_with(processor, auto_map) or _is_superseded(processor.chat_template)
+    is_replaceable = not was_saved_with(processor, auto_map) or _is_superseded(processor.chat_template)
     if is_replaceable and not options.get("chat_template"):
         processor.chat_template = template or processor.chat_template
         processor.tokenizer.chat_template = processor.chat_template
@@ -81,6 +81,6 @@ def _is_superseded(template: object) -> bool:
     return isinstance(template, str) and hashlib.sha256(template.encode()).hexdigest() in SUPERSEDED_TEMPLATES
 
 
-def _was_saved_with(processor: ProcessorMixin, auto_map: dict[str, str]) -> bool:
+def was_saved_with(processor: ProcessorMixin, auto_map: dict[str, str]) -> bool:
     saved_map: dict[str, str] = getattr(processor.image_processor, "auto_map", {})
     return saved_map.get("AutoProcessor", "").endswith(auto_map["AutoProcessor"])

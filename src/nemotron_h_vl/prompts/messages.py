@@ -5,16 +5,21 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from nemotron_h_vl.media.images import Images
+from nemotron_h_vl.media.sounds import Sounds
 from nemotron_h_vl.media.videos import Videos
 from nemotron_h_vl.prompts.tool_results import embedded_media
 
 # For each kind of media, the types that its part may have. Each is also a key that may hold the source.
-PART_TYPES = {"image": ("image", "image_url"), "video": ("video", "video_url")}
+PART_TYPES = {
+    "image": ("image", "image_url"),
+    "video": ("video", "video_url"),
+    "audio": ("audio", "audio_url", "input_audio"),
+}
 OTHER_SOURCE_KEYS = ("url", "path", "base64")
 CLIP_KEYS = ("video_start", "video_end")  # as lmms-eval and Qwen's tools ask for a stretch of a video
 
 Message: TypeAlias = dict[str, Any]  # a role, content, and any other field that a template reads
-Part: TypeAlias = dict[str, Any]  # an item of a message's content: a type, and text or the source of an image or video
+Part: TypeAlias = dict[str, Any]  # an item of a message's content: a type, and text or the source of a medium
 
 
 class OpenAIMessage(Protocol):
@@ -37,6 +42,24 @@ class Chat(NamedTuple):
     messages: list[Message]
     images: list[Images]
     videos: list[Videos]
+    sounds: list[Sounds]
+
+    def sources(self, kind: str) -> list[Any]:
+        by_kind: dict[str, list[Any]] = {"image": self.images, "video": self.videos, "audio": self.sounds}
+        return by_kind[kind]
+
+    def kinds(self) -> set[str]:
+        """The types of the parts in what the system and the user say, with a source or without."""
+        prompts = [message for message in self.messages if message["role"] in ("system", "user")]
+        return {part["type"] for message in prompts for part in content_parts(message)}
+
+
+def no_encoder_error(kind: str) -> ValueError:
+    types = ", ".join(PART_TYPES[kind])
+    return ValueError(
+        f"The model takes no {kind}: its checkpoint has no encoder for that. Leave it out, as a file and as a part "
+        f"of the types {types}."
+    )
 
 
 def is_batch(conversation: object) -> bool:
@@ -48,7 +71,7 @@ def is_batch(conversation: object) -> bool:
 def read_chat(conversation: GivenChat, call_options: Collection[str]) -> Chat:
     """Copies the messages. Media are listed in the order of the template, which puts the system message first."""
     given = conversation.messages if hasattr(conversation, "messages") else conversation
-    chat = Chat(messages=[copy_message(message) for message in given], images=[], videos=[])
+    chat = Chat(messages=[copy_message(message) for message in given], images=[], videos=[], sounds=[])
     system_first = sorted(chat.messages, key=lambda message: message["role"] != "system")
     for message in system_first:
         role = message["role"]
@@ -92,7 +115,7 @@ def prompt_text(chat: Chat) -> str:
 
 
 def source_keys(part: Mapping[str, Any], kind: str) -> list[str]:
-    """The keys under which the part holds an image or a video. A dataset fills in None for the others."""
+    """The keys under which the part holds its source. A dataset fills in None for the others."""
     return [key for key in (*PART_TYPES[kind], *OTHER_SOURCE_KEYS) if part.get(key) is not None]
 
 
@@ -116,7 +139,7 @@ def _refuse_media(result: object) -> None:
 
 
 def _misplaced(kind: str, role: str) -> ValueError:
-    way_out = "Put it in a user message" if kind in PART_TYPES else "Leave it out"
+    way_out = "Leave it out" if kind == "audio" else "Put it in a user message"
     return ValueError(f"The model takes no {kind} in a message of the role {role!r}. {way_out}.")
 
 
@@ -126,7 +149,7 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
         return dict(part)
     kind = _media_kind(part)
     if kind is None:
-        types = ", ".join(PART_TYPES["image"] + PART_TYPES["video"])
+        types = ", ".join(name for names in PART_TYPES.values() for name in names)
         raise ValueError(
             f"A part of a message is {{'type': 'text', 'text': ...}} or has one of the types {types}; "
             f"not {part!r:.100}."
@@ -134,7 +157,7 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
     if role not in ("system", "user"):
         raise _misplaced(kind, role)
     given = sorted(key for key, value in part.items() if value is not None)
-    misplaced = [key for key in given if key in call_options]
+    misplaced = [key for key in given if key in call_options and key != "sampling_rate"]
     if misplaced:
         raise ValueError(f"{', '.join(misplaced)} is an option of the call, not of one {kind} in a message.")
     clip_keys = [key for key in given if key in CLIP_KEYS]
@@ -144,9 +167,22 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
     if len(keys) > 1:
         raise ValueError(f"A part holds one {kind}, but this one has {len(keys)}: {', '.join(given)}.")
     if keys:
-        sources = chat.images if kind == "image" else chat.videos
-        sources.append(_read_source(part, keys[0]))
+        read = _read_sound if kind == "audio" else _read_source
+        chat.sources(kind).append(read(part, keys[0]))
     return {"type": kind}
+
+
+def _read_sound(part: Part, key: str) -> Any:
+    source = part[key]
+    if isinstance(source, Mapping) and source.get("array") is not None:  # a data set's, with its rate
+        return source
+    if key == "input_audio":  # OpenAI's {"data": ..., "format": ...}
+        data = source.get("data") if isinstance(source, Mapping) else None
+        if not isinstance(data, str):
+            raise ValueError("input_audio is {'data': ..., 'format': ...}, with the file in base64.")
+        return _read_source({"base64": data}, "base64")
+    source = _read_source(part, key)
+    return source if part.get("sampling_rate") is None else {"array": source, "sampling_rate": part["sampling_rate"]}
 
 
 def _read_source(part: Part, key: str) -> Any:
@@ -157,5 +193,8 @@ def _read_source(part: Part, key: str) -> Any:
         return source
     # OpenAI's {"url": ..., "detail": ...}, or a dataset's {"bytes": ..., "path": ...}.
     if source.get("detail") == "low":
-        warnings.warn("detail='low' has no effect. Pass max_num_tiles=1 for fewer tokens.", stacklevel=2)
+        warnings.warn(
+            "detail='low' has no effect. Lower max_num_tiles or max_num_patches.",
+            stacklevel=2,
+        )
     return source.get("url") or source.get("bytes") or source.get("path")

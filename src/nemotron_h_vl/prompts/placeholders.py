@@ -1,10 +1,14 @@
-"""Check that a prompt has as many placeholders as it has images or videos, and expand each one."""
+"""Check that a prompt has as many placeholders as it has images, videos or sounds, and expand each one."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar, cast
 
 from nemotron_h_vl.media.images import Images, each_image
+from nemotron_h_vl.media.sounds import Sounds, each_sound, is_list_of_sounds
 from nemotron_h_vl.media.videos import Videos, each_video, is_video
+
+Item = TypeVar("Item")
 
 
 def check_image_placeholders(prompts: Sequence[str], token: str, images: Images) -> None:
@@ -21,6 +25,22 @@ def check_video_placeholders(prompts: Sequence[str], token: str, videos: Videos)
         _check_each_prompt(prompts, token, "video", [_count(each_video(row)) for row in videos])
     else:
         _check_all_prompts(prompts, token, "video", _count(each_video(videos)))
+
+
+def check_sound_placeholders(prompts: Sequence[str], token: str, sounds: Sounds) -> None:
+    """`sounds` has a list for each prompt, or is flat."""
+    rows = cast(Sequence[Sounds], sounds if is_list_of_sounds(sounds) else ())
+    if any(row is None or is_list_of_sounds(row) for row in rows):
+        _check_each_prompt(prompts, token, "sound", [_count(each_sound(row)) for row in rows])
+    else:
+        _check_all_prompts(prompts, token, "sound", _count(each_sound(sounds)))
+
+
+def arrange(prompts: Sequence[str], items: Mapping[str, Iterable[Item]]) -> list[list[Item]]:
+    """From the items of each placeholder, those of each prompt, in the order in which it names them."""
+    remaining = {token: iter(each) for token, each in items.items()}
+    pattern = re.compile("|".join(re.escape(token) for token in items))
+    return [[next(remaining[token]) for token in pattern.findall(prompt)] for prompt in prompts]
 
 
 def expand_placeholders(prompts: Sequence[str], replacements: Mapping[str, Iterable[str]]) -> list[str]:

@@ -71,6 +71,15 @@ def tokenize(
     return output
 
 
+def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
+    (only_id,) = tokenizer.encode(token, add_special_tokens=False)
+    return int(only_id)
+
+
+def has_token(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
+    return len(tokenizer.encode(token, add_special_tokens=False)) == 1
+
+
 def truncated_length(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> int | None:
     """The most tokens that truncation leaves, or None if it is off."""
     if options.get("truncation") in (None, False, "do_not_truncate"):

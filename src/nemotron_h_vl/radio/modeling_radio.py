@@ -45,11 +45,13 @@ class RadioAttention(Attention):
 
 
 class RadioBlock(Block, GradientCheckpointingLayer):
+    attention_class: type[RadioAttention] = RadioAttention
+
     def __init__(self, config: RADIOConfig) -> None:
         width, _, heads, mlp_width = config.sizes
         mlp_ratio = (mlp_width + 0.5) / width  # timm multiplies back and rounds down
         super().__init__(width, heads, mlp_ratio, norm_layer=partial(nn.LayerNorm, eps=1e-6))  # type: ignore[arg-type]
-        self.attn = RadioAttention(config)
+        self.attn = self.attention_class(config)
 
 
 class PrefixTokens(nn.Module):
@@ -136,11 +138,13 @@ class RADIOModel(StrictPreTrainedModel):
     _supports_sdpa = True
     _supports_flash_attn = True
     supports_gradient_checkpointing = True
+    patch_generator_class: type[PatchGenerator] = PatchGenerator
+    block_class: type[RadioBlock] = RadioBlock
 
     def __init__(self, config: RADIOConfig) -> None:
         super().__init__(config)
-        blocks = nn.Sequential(*(RadioBlock(config) for _ in range(config.sizes.num_hidden_layers)))
-        vit = nn.Sequential(OrderedDict(patch_generator=PatchGenerator(config), blocks=blocks))
+        blocks = nn.Sequential(*(self.block_class(config) for _ in range(config.sizes.num_hidden_layers)))
+        vit = nn.Sequential(OrderedDict(patch_generator=self.patch_generator_class(config), blocks=blocks))
         self.radio_model = nn.ModuleDict({"input_conditioner": InputConditioner(), "model": vit})
         self.normalizes = True
         self.post_init()  # type: ignore[no-untyped-call]

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemotron_h_vl.chat.media_decoder import Decoded
 from nemotron_h_vl.chat.prefix_cache import History, extend_cache
 from nemotron_h_vl.hybrid.cache import NemotronHCache
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
 
 MAX_ENTRIES = 32
 
@@ -51,7 +51,7 @@ class CachePool:
                     return kept
         return None
 
-    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache, int]:
+    def advance(self, model: MultimodalModel, history: History) -> tuple[NemotronHCache, int]:
         """A cache of `history`, which the caller must not change, and how many positions it took from a kept one."""
         usable = [entry for entry in self.entries if history.starts_with(entry.history)]
         entry = max(usable, key=_length, default=None)
@@ -67,9 +67,7 @@ class CachePool:
             entry = self._extend(entry, model, history, ends_with_media=False)
         return entry.cache, reused
 
-    def _extend(
-        self, start: Entry | None, model: NemotronH_Nano_VL_V2, history: History, ends_with_media: bool
-    ) -> Entry:
+    def _extend(self, start: Entry | None, model: MultimodalModel, history: History, ends_with_media: bool) -> Entry:
         if start is None:
             cache = extend_cache(None, model, history)
         else:
@@ -93,7 +91,7 @@ def _length(entry: Entry | None) -> int:
     return 0 if entry is None else len(entry.history.ids)
 
 
-def _end_of_media(model: NemotronH_Nano_VL_V2, ids: Tensor) -> int:
+def _end_of_media(model: MultimodalModel, ids: Tensor) -> int:
     positions = torch.isin(ids, torch.tensor(list(model.media_token_ids()))).nonzero()
     return int(positions[-1]) + 1 if len(positions) else 0
 
@@ -103,5 +101,5 @@ def _sizes(history: History, cache: NemotronHCache) -> dict[int, int]:
     sizes = {id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
     for kept in history.items():
         source = kept.item.source if isinstance(kept, Decoded) else None
-        sizes[id(kept)] = kept.tiles.nbytes + (len(source) if isinstance(source, str) else 0)
+        sizes[id(kept)] = kept.nbytes + (len(source) if isinstance(source, str) else 0)
     return sizes

@@ -8,8 +8,8 @@ import torch
 from nemotron_h_vl.chat.conversation import Conversation
 from nemotron_h_vl.checkpoints.exhaustion import is_out_of_memory
 from nemotron_h_vl.media.files import is_data_url
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.server.caches import CachePool
 from nemotron_h_vl.server.logprobs import Logprobs
 from nemotron_h_vl.server.messages import media_options, read_messages
@@ -26,7 +26,7 @@ FRAME_OPTIONS = {"fps", "num_frames"}  # each excludes the other
 class Engine:
     """For one thread. Nothing else may change the model, or draw random numbers, while it runs."""
 
-    def __init__(self, model: NemotronH_Nano_VL_V2, processor: NemotronNanoVLV2Processor, settings: Settings) -> None:
+    def __init__(self, model: MultimodalModel, processor: MultimodalProcessor, settings: Settings) -> None:
         self.model = model
         self.processor = processor
         self.settings = settings
@@ -95,7 +95,7 @@ class Engine:
         return length
 
     def _processor_options(self, request: ChatRequest) -> dict[str, Any]:
-        asked = media_options(request)
+        asked = media_options(request, self.processor.low_detail)
         replaced = FRAME_OPTIONS if asked.keys() & FRAME_OPTIONS else set()
         defaults = {name: value for name, value in self.settings.processor_options.items() if name not in replaced}
         names_files = self.settings.allow_urls or bool(self.settings.allowed_folders)

@@ -19,16 +19,17 @@ def read_messages(given: Sequence[ChatMessage], find_source: FindSource) -> list
     return [_read_message(message, find_source) for message in ordered]
 
 
-def media_options(request: ChatRequest) -> dict[str, Any]:
-    """Options of the processor. OpenAI's low detail is one tile, which the processor sets for all images alike."""
+def media_options(request: ChatRequest, low_detail: tuple[str, int]) -> dict[str, Any]:
+    """Options of the processor. OpenAI's low detail is an option and its value, which holds for all images alike."""
     options = request.mm_processor_kwargs.model_dump(exclude_none=True)
     parts = [part for message in request.messages for part in message.content]
     is_low = [part.link.detail == "low" for part in parts if isinstance(part, ImagePart)]
     if not any(is_low):
         return options
-    if not all(is_low) or options.get("max_num_tiles", 1) != 1:
-        raise ValueError("detail 'low' sets max_num_tiles to 1 for the whole request. Give it to all images or none.")
-    return options | {"max_num_tiles": 1}
+    name, value = low_detail
+    if not all(is_low) or options.get(name, value) != value:
+        raise ValueError(f"detail 'low' sets {name} to {value} for the whole request. Give it to all images or none.")
+    return options | {name: value}
 
 
 def _with_one_system_message(messages: Sequence[ChatMessage]) -> list[ChatMessage]:

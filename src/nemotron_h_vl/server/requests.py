@@ -167,6 +167,8 @@ class MediaOptions(Fields):
     """The processor's limits are not among them: those are for whoever starts the server."""
 
     max_num_tiles: Count | None = None
+    max_num_patches: Count | None = None
+    use_audio_in_video: bool | None = None
     fps: float | None = None
     num_frames: Count | None = None
 

@@ -11,7 +11,7 @@ from nemotron_h_vl.chat.prefix_cache import History
 from nemotron_h_vl.chat.replies import Reply
 from nemotron_h_vl.chat.streaming import Delta
 from nemotron_h_vl.hybrid.cache import NemotronHCache
-from nemotron_h_vl.nano.modeling_nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
 from nemotron_h_vl.server.caches import CachePool
 from nemotron_h_vl.server.logprobs import Logprobs
 from nemotron_h_vl.server.pieces import Listener, Piece
@@ -28,7 +28,7 @@ class Turn(BaseStreamer):
         self.has_seen_prompt = False
         self.pruned = 0  # positions of the prompt
 
-    def advance(self, model: NemotronH_Nano_VL_V2, history: History) -> tuple[NemotronHCache, int]:
+    def advance(self, model: MultimodalModel, history: History) -> tuple[NemotronHCache, int]:
         """A prompt can take minutes on a CPU. The hooks go before decoding, which they would keep off a CUDA graph."""
         with ExitStack() as hooks:
             for layer in _layers_of(model):

@@ -8,32 +8,35 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nemotron_h_vl.layers.pruning import check_pruning_rate
-from nemotron_h_vl.nano.processing_nemotron_h_vl import NemotronNanoVLV2Processor
+from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.ops.cross_entropy import IGNORED_LABEL
-from nemotron_h_vl.prompts.options import MEDIA_KEYS, MEDIA_OPTIONS, refuse_unknown
+from nemotron_h_vl.prompts.chat_templates import Tool
+from nemotron_h_vl.prompts.messages import Message, read_chat
+from nemotron_h_vl.prompts.options import media_options, refuse_unknown
 from nemotron_h_vl.training.rows import Row, name_row, read_row
 
 # Every projection of the language layers. Nothing in the vision encoder, projector or head has one of these names.
 LORA_TARGETS = ["in_proj", "out_proj", "up_proj", "down_proj", "q_proj", "k_proj", "v_proj", "o_proj"]
+TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "assistant_masks", "labels")
 
 
 class ChatCollator:
     """Labels each answer, and gives it the opening that `generate` will: `<think></think>`, or its reasoning.
 
-    With `packed`, the rows become one, without padding. `options` are the processor's, for images and videos.
+    With `packed`, the rows become one, without padding. `options` are the processor's, for the media.
     """
 
     def __init__(
         self,
-        processor: NemotronNanoVLV2Processor,
+        processor: MultimodalProcessor,
         *,
         max_length: int | None = None,
         packed: bool = False,
         video_pruning_rate: float = 0.0,
         **options: Any,
     ) -> None:
-        refuse_unknown(options, MEDIA_OPTIONS - {"video_metadata"})
-        if "for_training" not in str(processor.chat_template):
+        refuse_unknown(options, set(media_options(processor)) - {"video_metadata"})
+        if not getattr(processor, "finds_answers", False) and "for_training" not in str(processor.chat_template):
             raise ValueError("The processor's chat template has no for_training variable. Use this project's template.")
         self.processor = processor
         self.max_length = max_length
@@ -43,9 +46,12 @@ class ChatCollator:
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         samples = []
+        has_video = False
         for index, row in enumerate(rows):
             try:
-                samples.append(self._encode(row))
+                messages, tools = read_row(row)
+                samples.append(self._encode(messages, tools))
+                has_video |= "video" in read_chat(messages, ()).kinds()
             except Exception as error:  # from the template, a decoder or a file: none of them knows the row
                 raise ValueError(f"{name_row(row, index)} cannot be used: {error}") from error
 
@@ -56,16 +62,14 @@ class ChatCollator:
             batch.update(_pack(ids, labels))
         else:
             batch.update(_pad(ids, labels, self.processor.tokenizer.pad_token_id))
-        for key in MEDIA_KEYS:
-            tensors = [sample[key] for sample in samples if key in sample]
-            if tensors:
-                batch[key] = torch.cat(tensors)
-        if "pixel_values_videos" in batch:  # or evaluation would prune as generation does, and training not
+        # The other outputs list the media in order, so a further row only appends to them.
+        for key in dict.fromkeys(key for sample in samples for key in sample if key not in TEXT_KEYS):
+            batch[key] = torch.cat([sample[key] for sample in samples if key in sample])
+        if has_video:  # or evaluation would prune as generation does, and training not
             batch["video_pruning_rate"] = self.video_pruning_rate
         return batch
 
-    def _encode(self, row: Row) -> dict[str, Tensor]:
-        messages, tools = read_row(row)
+    def _encode(self, messages: list[Message], tools: Sequence[Tool] | None) -> dict[str, Tensor]:
         encoded = self.processor.apply_chat_template(
             messages,
             tools=tools,

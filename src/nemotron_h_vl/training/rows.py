@@ -1,14 +1,15 @@
-"""A row of a data set -> checked messages that hold the row's images and videos."""
+"""A row of a data set -> checked messages that hold the row's media."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from nemotron_h_vl.media.images import each_image
+from nemotron_h_vl.media.sounds import each_sound
 from nemotron_h_vl.prompts.chat_templates import Tool
 from nemotron_h_vl.prompts.messages import Message, Part, content_parts, copy_message, source_keys
 
-# `messages`, and optionally `tools`, `id`, and media in `image`, `images`, `video` or `videos`.
+# `messages`, and optionally `tools`, `id`, and media in `image`, `images`, `video`, `videos`, `audio` or `audios`.
 Row: TypeAlias = Mapping[str, Any]
 
 
@@ -48,6 +49,7 @@ def _messages_with_media(row: Row) -> list[Message]:
     if row.get("video") is not None:
         videos.insert(0, row["video"])
     images = list(each_image([row.get("image"), row.get("images")]))
+    _fill_parts(prompts, "audio", list(each_sound([row.get("audio"), row.get("audios")])))
     _fill_parts(prompts, "video", videos)
     _fill_parts(prompts, "image", images)
     return messages

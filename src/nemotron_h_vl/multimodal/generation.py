@@ -1,7 +1,6 @@
 """`generate` for the processor's output: the prompt is embedded once, and then fed as embeddings."""
 
-from collections.abc import Collection
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,43 +16,37 @@ from nemotron_h_vl.hybrid.modeling_nemotron_h import NemotronHForCausalLM, Nemot
 from nemotron_h_vl.layers.batch_layout import BatchLayout
 from nemotron_h_vl.layers.cache import given_cache
 from nemotron_h_vl.layers.modalities import MASKED_ID
-from nemotron_h_vl.nano.embedding import Media, TileEncoder, embed_inputs
+from nemotron_h_vl.multimodal.embedding import NEEDS_IDS, Embedder, Media, embed_inputs
 
-PUBLISHED_IMAGE_TOKEN_ID = 131072
-PUBLISHED_END_OF_TURN_ID = 12
 # They are separate arguments because `generate` repeats tensors for beams, but nothing inside another object.
 PROMPT_ARGUMENTS = ("prompt_embeds", "prompt_kept", "prompt_end")
 
 
-class NanoGenerationMixin(HybridGenerationMixin):
+class MultimodalGenerationMixin(HybridGenerationMixin):
     language_model: NemotronHForCausalLM
-    img_context_token_id: int
-    video_context_token_id: int
+    media_class: ClassVar[type[Media]]
 
     @property
     def capturable_decoder(self) -> NemotronHModel:
         return self.language_model.backbone
 
-    def media_token_ids(self) -> Collection[int]:
-        return self.img_context_token_id, self.video_context_token_id
-
     @torch.no_grad()
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, for the processor's output. Returns the caller's ids followed by the new tokens.
 
-        Images and videos are embedded once, here, so beams and return sequences share one run of the vision encoder.
+        The media are embedded once, here, so beams and return sequences share one run of the encoders.
         """
         options = _name_arguments(args, kwargs)
         if "prompt_embeds" in options:  # as another model's assistant
             return super().generate(**options)
         configs = (options.get("generation_config"), self.generation_config)
         options["video_pruning_rate"] = choose_option("video_pruning_rate", options.get("video_pruning_rate"), *configs)
-        media = Media.take_from(options)
+        media = self.media_class.take_from(options)
         inputs_embeds = options.pop("inputs_embeds", None)
         input_ids = options.get("input_ids")
         if input_ids is None:
-            if inputs_embeds is None or media.has_pixels:
-                raise ValueError("Pass input_ids. Only a call without pixels can use inputs_embeds alone.")
+            if inputs_embeds is None or not media.is_empty:
+                raise ValueError(NEEDS_IDS)
             options.pop("input_ids", None)
             return super().generate(inputs_embeds=inputs_embeds, **options)
 
@@ -81,7 +74,7 @@ class NanoGenerationMixin(HybridGenerationMixin):
                 f"The cache holds {cached} positions, and the input only {end}. Pass the whole sequence so far, with "
                 "at least one new token."
             )
-        if cached and end == cached + 1 and inputs_embeds is None and not media.has_pixels:
+        if cached and end == cached + 1 and inputs_embeds is None and media.is_empty:
             return {}  # as in any decoding step
         if self.language_model.device.type != "meta":
             input_ids = input_ids.to(self.language_model.device)
@@ -94,7 +87,7 @@ class NanoGenerationMixin(HybridGenerationMixin):
         layout = BatchLayout.of(input_ids, attention_mask, cache)
         if cached_ids is not None and attention_mask is not None:
             cached_ids = cached_ids.where(attention_mask[:, :cached].to(cached_ids.device).bool(), MASKED_ID)
-        prompt = embed_inputs(cast(TileEncoder, self), input_ids, inputs_embeds, media, layout, cached_ids)
+        prompt = embed_inputs(cast(Embedder, self), input_ids, inputs_embeds, media, layout, cached_ids)
         return {"prompt_embeds": prompt.embeds, "prompt_kept": prompt.kept, "prompt_end": end}
 
     def arguments_for_assistant(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -140,22 +133,6 @@ class NanoGenerationMixin(HybridGenerationMixin):
             kept = F.pad(prompt_kept[:, fed], (0, generated), value=True)
             inputs["attention_mask"] = narrow_mask(inputs.get("attention_mask"), kept, past)
         return inputs
-
-    def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
-        """Called by `from_pretrained`, to read generation_config.json."""
-        super().adjust_generation_fn(*args, **kwargs)  # type: ignore[misc]
-        self._stop_at_end_of_turn()
-
-    def _stop_at_end_of_turn(self) -> None:
-        """With the published vocabulary, `<SPECIAL_12>` ends an answer even if no file says so."""
-        settings = self.generation_config
-        if settings.eos_token_id is None:
-            settings.eos_token_id = self.config.eos_token_id
-        stops = settings.eos_token_id
-        if not isinstance(stops, list | tuple):
-            stops = [] if stops is None else [stops]
-        if self.img_context_token_id == PUBLISHED_IMAGE_TOKEN_ID and PUBLISHED_END_OF_TURN_ID not in stops:
-            settings.eos_token_id = [*stops, PUBLISHED_END_OF_TURN_ID]
 
 
 def _name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What Nano and Omni share: encoders that fill the placeholders in a prompt of the hybrid language model."""

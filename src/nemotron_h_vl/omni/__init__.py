@@ -1,0 +1,1 @@
+"""Nemotron 3 Nano Omni and Nemotron 3.5 Super VL."""

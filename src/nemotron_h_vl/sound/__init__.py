@@ -1,0 +1,1 @@
+"""The Parakeet sound encoder, and the log-mel features that it reads."""
