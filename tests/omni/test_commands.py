@@ -133,6 +133,5 @@ def test_a_quantised_export_for_vllm_leaves_the_encoders_whole(published, model,
 def test_what_ask_refuses(published, files, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(files)
     (files.parent / "broken.mp3").write_bytes(bytes(100))
-    with pytest.raises(SystemExit) as ended:
-        main(["ask", "What?", f"--model={published}", *arguments])
-    assert message in capsys.readouterr().err + str(ended.value)
+    assert main(["ask", "What?", f"--model={published}", *arguments]) == 1
+    assert message in capsys.readouterr().err

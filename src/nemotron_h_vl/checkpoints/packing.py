@@ -1,4 +1,4 @@
-"""Quantise Nano's weights as they stream past, into the layout of NVIDIA's FP8 and NVFP4 checkpoints."""
+"""Quantise a language model's weights as they stream past, into the layout of NVIDIA's FP8 and NVFP4 checkpoints."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby
@@ -12,7 +12,7 @@ from nemotron_h_vl.quantization.modelopt import WEIGHTS_ONLY, Settings
 NamedTensor = tuple[str, Tensor]
 
 FUSED = (".q_proj.weight", ".k_proj.weight", ".v_proj.weight")  # vLLM makes them one matrix, which has one scale
-EXCLUDED = ["vision_model*", "mlp1*", "language_model.lm_head", "*.conv1d"]
+VISION_PARTS = ("vision_model", "mlp1")
 
 
 def projections(model: nn.Module) -> list[str]:
@@ -49,14 +49,15 @@ def _encode(name: str, matrix: Tensor, algorithm: str, amax: float) -> Iterator[
         yield f"{name.removesuffix('.weight')}.{part}", tensor
 
 
-def describe(algorithm: str) -> tuple[Settings, Settings]:
+def describe(algorithm: str, encoders: Iterable[str] = VISION_PARTS) -> tuple[Settings, Settings]:
     """`quantization_config` for config.json, and the content of hf_quant_config.json.
 
     Both say "weights only". Told of plain FP8 or NVFP4, vLLM would quantise activations with scales that it never read.
     """
+    excluded = [*(f"{name}*" for name in encoders), "language_model.lm_head", "*.conv1d"]
     shared: dict[str, object] = {"quant_algo": WEIGHTS_ONLY[algorithm]}
     if algorithm == "NVFP4":
         shared["group_size"] = GROUP
-    in_config = {"quant_method": "modelopt", **shared, "ignore": EXCLUDED}
-    quantization = {**shared, "kv_cache_quant_algo": None, "exclude_modules": EXCLUDED}
+    in_config = {"quant_method": "modelopt", **shared, "ignore": excluded}
+    quantization = {**shared, "kv_cache_quant_algo": None, "exclude_modules": excluded}
     return in_config, {"producer": {"name": "nemotron-h-vl"}, "quantization": quantization}
