@@ -12,7 +12,6 @@ from nemotron_h_vl.quantization.modelopt import WEIGHTS_ONLY, Settings
 NamedTensor = tuple[str, Tensor]
 
 FUSED = (".q_proj.weight", ".k_proj.weight", ".v_proj.weight")  # vLLM makes them one matrix, which has one scale
-VISION_PARTS = ("vision_model", "mlp1")
 
 
 def projections(model: nn.Module) -> list[str]:
@@ -49,7 +48,7 @@ def _encode(name: str, matrix: Tensor, algorithm: str, amax: float) -> Iterator[
         yield f"{name.removesuffix('.weight')}.{part}", tensor
 
 
-def describe(algorithm: str, encoders: Iterable[str] = VISION_PARTS) -> tuple[Settings, Settings]:
+def describe(algorithm: str, encoders: Iterable[str]) -> tuple[Settings, Settings]:
     """`quantization_config` for config.json, and the content of hf_quant_config.json.
 
     Both say "weights only". Told of plain FP8 or NVFP4, vLLM would quantise activations with scales that it never read.

@@ -56,7 +56,7 @@ class MultimodalModel(MultimodalGenerationMixin, QuantizablePreTrainedModel):
         raise NotImplementedError
 
     def encoder_modules(self) -> list[nn.Module]:
-        return [child for child in self.children() if child is not self.language_model]
+        return [child for name, child in self.named_children() if name != "language_model"]
 
     def _run(
         self,
