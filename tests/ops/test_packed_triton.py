@@ -1,4 +1,4 @@
-"""Our FP8 and NVFP4 kernels: in the interpreter, through the compiler, on a GPU, and where they cannot be used."""
+"""Our kernels for FP8, NVFP4 and experts: interpreted, compiled, on a GPU, and where they cannot be used."""
 
 import importlib
 import sys
@@ -34,7 +34,7 @@ def undecided():
 
 
 def too_large(errors):
-    assert len(errors) == 20
+    assert len(errors) == 28
     return {name: error for name, error in errors.items() if not error <= 1}
 
 
@@ -60,7 +60,10 @@ def test_they_compile_to_short_loops_once_for_all_matrices_and_torch_compile_tra
             "flushes subnormals": False,
             "spilled_bytes": 0,
         }, name
+    assert results["written"].pop("experts") == [["scores"], ["chosen", "weights"], ["y"], ["y"]]
     assert results["written"] == {"FP8": [["parts"], ["y"]], "NVFP4": [["parts"], ["y"]]}
+    wanted = {"fits thrice in an SM": True, "uses tensor cores": True, "loads single numbers": False}
+    assert results["experts"] == [wanted, wanted]
 
 
 def test_they_travel_with_a_checkpoint_that_loads_without_triton(tmp_path):

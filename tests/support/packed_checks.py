@@ -9,7 +9,7 @@ import sys
 from unittest import mock
 
 import torch
-from support import ROOT, triton_without_gpu
+from support import ROOT, expert_checks, triton_without_gpu
 from support.convolution_checks import trace
 from support.modelopt_exports import FP4, FP8
 from torch import nn
@@ -171,7 +171,7 @@ def all_errors(device):
                 errors[f"{name}, a layer"] = layer_error(algorithm, dtype, device)
             errors[f"{algorithm}, autocast"] = autocast_error(algorithm, device)
             errors[f"{algorithm}, LoRA"] = lora_error(algorithm, device)
-    return errors
+    return errors | {f"experts, {name}": error for name, error in expert_checks.all_errors(device).items()}
 
 
 def only_on_float32(x, *matrix):
@@ -232,7 +232,10 @@ def compile_and_trace():
         results["benchmark"][algorithm] = cost_of(compile_kernel(algorithm, "bfloat16", 8, 90), algorithm).instructions
         multiply(torch.empty(1, 48, dtype=torch.float16, device="meta"), *empty_matrix(algorithm, 1, 48))  # ragged
 
+    results["experts"] = [expert_checks.compile_nano_omni(each) for each in ("plain", "NVFP4")]
+
     triton_without_gpu.let_torch_compile_trace()
+    results["written"]["experts"] = expert_checks.traced_writes()
     packed_cuda._decide.cache_clear()
     for algorithm in ALGORITHMS:
         x = torch.empty(1, 1, 5120, dtype=torch.bfloat16, device="meta")

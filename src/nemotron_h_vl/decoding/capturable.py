@@ -65,6 +65,9 @@ def _obstacle_in(module: nn.Module) -> str | None:
     heeds_mode = kind.__module__.startswith(f"{OWN_PACKAGE}.") or isinstance(module, nn.Dropout)
     if module.training and heeds_mode:
         return "The model is in training mode, which model.eval() ends"
+    if hasattr(kind, "find_graph_obstacle"):
+        obstacle: str | None = kind.find_graph_obstacle(module)
+        return obstacle
     return None
 
 

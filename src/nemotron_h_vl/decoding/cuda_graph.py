@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemotron_h_vl.decoding.static_step import StaticStep
 from nemotron_h_vl.layers.cache import DecoderCache
-from nemotron_h_vl.layers.stack import Stack
+from nemotron_h_vl.layers.stack import Stack, StackCall
 
 # How far a graph's results may be from eager ones, relative to their norm. Rounding stays well within these, as the
 # two split attention differently. A stale input or address does not.
@@ -29,6 +29,7 @@ class GraphStep(StaticStep):
         Not with `torch.cuda.graph`, which runs Python's garbage collector in some releases. The graph's memory is a
         pool of its own, and no `MemPool`: in torch 2.11, destroying one during a capture aborts the process.
         """
+        self.span.is_captured = True
         with CAPTURE_LOCK, _on_side_stream(stream), _without_autocast_cache():
             # Compiling, and cuBLAS's first call on a stream, cannot be captured.
             super().run(stack)
@@ -53,6 +54,18 @@ class GraphStep(StaticStep):
         pairs = list(zip(results, eager_results, strict=True))
         for own, given in zip(self.buffers.layers, cache.layers, strict=True):
             pairs += zip(own.recurrent_tensors(), given.recurrent_tensors(), strict=True)
+        return self._are_close(pairs)
+
+    def repeats_direct_run(self, call: StackCall) -> bool:
+        """Whether a replay gives what the same kernels give outside the graph. The call's cache is left alone."""
+        assert call.cache is not None
+        self.copy_from(call.cache)
+        replayed = self.results_for(call)
+        self.copy_from(call.cache)
+        direct = [output[:, -call.keep :] for output in super().run(call.stack)]
+        return self._are_close(list(zip(replayed, direct, strict=True)))
+
+    def _are_close(self, pairs: list[tuple[Tensor, Tensor]]) -> bool:
         is_narrow = self.embeds.itemsize < 4 or torch.is_autocast_enabled("cuda")
         tolerance = TOLERANCE_IN_16_BITS if is_narrow else TOLERANCE_IN_32_BITS
         return bool(torch.stack([_is_close(got, want, tolerance) for got, want in pairs]).all())

@@ -102,8 +102,9 @@ class GraphSlot:
 class GraphRunner:
     """Runs the steps of one call of `generate` on the graph in a slot that it holds, and anything else eagerly."""
 
-    def __init__(self, slot: GraphSlot, width: int, compile_config: CompileConfig | None) -> None:
-        self.slot = slot
+    def __init__(self, decoder: "CapturableDecoder", width: int, compile_config: CompileConfig | None) -> None:
+        self.slot = decoder.graph_slot
+        self.amplifies_rounding = decoder.amplifies_rounding
         self.width = width
         self.compile_config = compile_config
         self.has_memory = True
@@ -126,10 +127,16 @@ class GraphRunner:
         step = self._capture(call)
         if step is None:
             return run_eagerly(call)
-        step.copy_from(call.cache)
-        replayed = step.results_for(call)
-        results = run_eagerly(call)
-        if step.agrees_with(call.cache, replayed, results):
+        if self.amplifies_rounding:
+            agrees = step.repeats_direct_run(call)
+            results = run_eagerly(call)
+            step.copy_from(call.cache)
+        else:
+            step.copy_from(call.cache)
+            replayed = step.results_for(call)
+            results = run_eagerly(call)
+            agrees = step.agrees_with(call.cache, replayed, results)
+        if agrees:
             step.lend_to(call.cache)
             self.slot.step = step
         else:
@@ -164,6 +171,11 @@ class CapturableDecoder(nn.Module):
     def step_modules(self) -> list[nn.Module]:
         """Those that `run_layers` calls."""
         raise NotImplementedError
+
+    @property
+    def amplifies_rounding(self) -> bool:
+        """Whether kernels that round differently may give quite another result, as by choosing other experts."""
+        return False
 
     @cached_property
     def graph_slot(self) -> GraphSlot:

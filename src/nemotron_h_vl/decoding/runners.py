@@ -27,7 +27,7 @@ def choose_runner(
     with ExitStack() as held:
         if _wants_graph(settings) and _hold_slot(decoder, config, loop, compile_config, held):
             held.callback(_take_back_buffers, decoder.graph_slot, loop)
-            yield GraphRunner(decoder.graph_slot, width, compile_config)
+            yield GraphRunner(decoder, width, compile_config)
         elif settings.cache_implementation == "static":
             most_new_tokens = (settings.max_length or 0) - loop.input_ids.shape[1]
             yield StaticRunner(width, most_new_tokens, compile_config)

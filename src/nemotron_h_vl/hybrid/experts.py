@@ -1,6 +1,7 @@
 """The mixture-of-experts layer: a router picks a few of many small MLPs for each token, beside one that all share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import torch
@@ -10,9 +11,11 @@ from transformers import initialization as init
 
 from nemotron_h_vl.hf.distributed import is_distributed
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
+from nemotron_h_vl.hybrid.expert_matrices import find_obstacle_in_experts, table_of
 from nemotron_h_vl.hybrid.mlp import MLP
 from nemotron_h_vl.layers.cache import LayerCache
 from nemotron_h_vl.layers.span import Span
+from nemotron_h_vl.ops.experts_cuda import kernels
 from nemotron_h_vl.ops.linear_cpu import fast_products
 
 
@@ -55,6 +58,7 @@ class Router(nn.Module):
 class ExpertMixer(nn.Module):
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__()
+        self.config = config
         width = config.moe_latent_size or config.hidden_size
         self.gate = Router(config)
         self.experts = nn.ModuleList(
@@ -69,8 +73,8 @@ class ExpertMixer(nn.Module):
 
     def forward(self, hidden: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
         x = hidden.flatten(0, 1)
-        chosen, weights = self.gate(x)
-        routed = self._mix(self.fc1_latent_proj(x), chosen, weights)
+        latent = self.fc1_latent_proj(x)
+        routed = self._mix_on_device(x, latent, span) if span.is_captured else self._mix(latent, *self.gate(x))
         output: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
         return output.view_as(hidden)
 
@@ -97,3 +101,27 @@ class ExpertMixer(nn.Module):
                     outputs = self.experts[index](inputs)
                 total.index_add_(0, tokens, outputs * weights_by_expert[index])
         return total.to(x.dtype)
+
+    def _mix_on_device(self, x: Tensor, latent: Tensor, span: Span) -> Tensor:
+        """For a CUDA graph, kernels stand in for the router and the experts."""
+        config = self.config
+        up = span.constants((id(self), "up"), partial(table_of, self.experts, "up_proj"))
+        down = span.constants((id(self), "down"), partial(table_of, self.experts, "down_proj"))
+        chosen, weights = kernels.route(
+            x,
+            self.gate.weight,
+            self.gate.e_score_correction_bias,
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+            config.routed_scaling_factor,
+        )
+        routed: Tensor = kernels.mix(latent.to(x.dtype), chosen, weights, up, down)
+        return routed
+
+    def find_kernel_obstacle(self, dtype: torch.dtype) -> str | None:
+        """Why `_mix_on_device` cannot take an input of this dtype, as the start of a sentence."""
+        if self.config.mlp_hidden_act != "relu2" or self.config.mlp_bias:
+            return "The experts have a bias or an activation that their kernels lack"
+        if type(self.gate) is not Router:
+            return "A router has an adapter"
+        return find_obstacle_in_experts(self.experts, dtype)

@@ -69,6 +69,11 @@ class NemotronHBlock(GradientCheckpointingLayer):
         update: Tensor = self.mixer(self.norm(hidden), span, cache)
         return hidden + update
 
+    def find_graph_obstacle(self) -> str | None:
+        if isinstance(self.mixer, ExpertMixer):
+            return self.mixer.find_kernel_obstacle(self.norm.weight.dtype)
+        return None
+
 
 class DraftHead(nn.Module):
     """The weights for multi-token prediction. They are never run or trained here, but saved for engines that draft."""
@@ -182,6 +187,10 @@ class NemotronHModel(CapturableDecoder, NemotronHPreTrainedModel):
 
     def step_modules(self) -> list[nn.Module]:
         return [*self.layers, self.norm_f]
+
+    @property
+    def amplifies_rounding(self) -> bool:
+        return "E" in self.config.hybrid_override_pattern
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings

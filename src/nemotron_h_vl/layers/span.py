@@ -43,6 +43,8 @@ class Span:
         self.samples = samples
         self.sample_sizes = [] if samples is None else [row.bincount().tolist() for row in samples.cpu()]
 
+        self.is_captured = False  # in a CUDA graph, where no value can reach the host and no hook is in place
+
         # Where these are lists, each attention layer adds its weights, and each recurrent layer its replay.
         self.attentions: list[Tensor] | None = None
         self.replays: list[Replay] | None = None

@@ -5,6 +5,7 @@ The kernels are imported on first use, and are tried on a small matrix before a 
 
 import functools
 import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -76,17 +77,24 @@ def _decide(device: torch.device, dtype: torch.dtype, is_nvfp4: bool) -> bool:
 
 def find_obstacle(device: torch.device, dtype: torch.dtype, is_nvfp4: bool) -> str | None:
     """Why the kernels cannot be used, with the way out, or None if they can."""
+    return find_kernel_obstacle(device, dtype, _load_kernels, lambda: _try_kernels(device, dtype, is_nvfp4))
+
+
+def find_kernel_obstacle(
+    device: torch.device, dtype: torch.dtype, load: Callable[[], None], trial: Callable[[], float]
+) -> str | None:
+    """For any Triton kernels that use the tensor cores. `trial` runs them, and gives their relative error."""
     if dtype not in KERNEL_DTYPES:
         return f"their kernels do not take {dtype}. Load the model with dtype=torch.bfloat16."
     capability = torch.cuda.get_device_capability(device)
     if capability < LEAST_CAPABILITY:
         return f"their kernels need a GPU of compute capability {LEAST_CAPABILITY} or more, not {capability}."
     try:
-        _load_kernels()
+        load()
     except ImportError as error:
         return f"{error}. Install it with: pip install triton"
     try:
-        error_size = _try_kernels(device, dtype, is_nvfp4)
+        error_size = trial()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler, its launcher and the driver each fail in their own way
@@ -109,7 +117,7 @@ def _try_kernels(device: torch.device, dtype: torch.dtype, is_nvfp4: bool) -> fl
     """Their worst relative error beside the torch form on the CPU. The caller's random numbers are left alone."""
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        weight, scale, scale_2 = _draw_matrix(is_nvfp4, generator)
+        weight, scale, scale_2 = draw_matrix(is_nvfp4, TRIAL_ROWS, TRIAL_COLUMNS, generator)
         x = torch.randn(_kernels.most_tokens, TRIAL_COLUMNS, generator=generator).to(dtype)
         want = product_in_torch(x.float(), weight, scale, scale_2)
 
@@ -127,12 +135,14 @@ def _try_kernels(device: torch.device, dtype: torch.dtype, is_nvfp4: bool) -> fl
     return torch.stack(errors).max().item()
 
 
-def _draw_matrix(is_nvfp4: bool, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor | None]:
-    def draw_e4m3(columns: int) -> Tensor:
-        return torch.randn(TRIAL_ROWS, columns, generator=generator).to(torch.float8_e4m3fn)
+def draw_matrix(
+    is_nvfp4: bool, rows: int, columns: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    def draw_e4m3(width: int) -> Tensor:
+        return torch.randn(rows, width, generator=generator).to(torch.float8_e4m3fn)
 
     scalar = torch.tensor(0.03, dtype=torch.float32)
     if not is_nvfp4:
-        return draw_e4m3(TRIAL_COLUMNS), scalar, None
-    pairs = torch.randint(256, (TRIAL_ROWS, TRIAL_COLUMNS // 2), dtype=torch.uint8, generator=generator)
-    return pairs, draw_e4m3(TRIAL_COLUMNS // GROUP), scalar
+        return draw_e4m3(columns), scalar, None
+    pairs = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, generator=generator)
+    return pairs, draw_e4m3(columns // GROUP), scalar

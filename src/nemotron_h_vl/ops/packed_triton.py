@@ -23,6 +23,9 @@ LEAST_TOKENS = 8  # the width of a tensor core's result
 MOST_TOKENS = 16
 SUMS_A_PROGRAM = 256
 WEIGHTS_A_PROGRAM = 4096  # in `decode`
+# What the sums of `add_step` have to be multiplied by, beside the scalar scale.
+FP8_UNIT = 2.0**8
+NVFP4_UNIT = 2.0**7
 HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
 SIGNS = tl.constexpr(0x80008000 - 2**32)  # of both halves of an int32
 
@@ -111,6 +114,39 @@ def _load_tile(starts, step, length, WIDTH: tl.constexpr, IS_RAGGED: tl.constexp
     return tile
 
 
+@triton.jit
+def add_step(
+    total,
+    x,
+    weight,
+    block_scales,
+    step,
+    columns,
+    weight_width,
+    scales_width,
+    COLUMNS: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+):
+    """total (rows, tokens) plus the products over the step's columns. The pointers are to the starts of rows.
+
+    `weight` is NVFP4 as int32, FP8 as bytes, or in the dtype of x.
+    """
+    dtype: tl.constexpr = x.dtype.element_ty
+    inputs = _load_tile(x, step, columns, COLUMNS, IS_RAGGED)
+    if block_scales is None:
+        tile = _load_tile(weight, step, weight_width, COLUMNS, IS_RAGGED)
+        if tile.dtype == tl.uint8:
+            tile = _fp8_tile(tile, dtype)
+    else:
+        words = _load_tile(weight, step, weight_width, COLUMNS // 8, IS_RAGGED)
+        scale_codes = _load_tile(block_scales, step, scales_width, COLUMNS // 16, IS_RAGGED)
+        tile = _nvfp4_tile(words, scale_codes, dtype)
+        # The inputs are fewer than the weights, so it is they that change their order.
+        tokens: tl.constexpr = inputs.shape[0]
+        inputs = inputs.reshape(tokens, COLUMNS // 8, 2, 4).permute(0, 1, 3, 2).reshape(tokens, COLUMNS)
+    return tl.dot(tile, inputs.T, total)
+
+
 @triton.jit(do_not_specialize=["tokens", "steps_a_part"])
 def multiply_kernel(
     x,
@@ -129,7 +165,6 @@ def multiply_kernel(
     IS_RAGGED: tl.constexpr,
 ):
     """Some rows of one of `parts` (parts, tokens, rows): the sums over that part's columns, without the last scale."""
-    dtype: tl.constexpr = x.dtype.element_ty
     part = tl.program_id(1)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.arange(0, TOKENS)
@@ -143,16 +178,7 @@ def multiply_kernel(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     first_step = part * steps_a_part
     for step in range(first_step, tl.minimum(first_step + steps_a_part, tl.cdiv(columns, COLUMNS))):
-        inputs = _load_tile(x, step, columns, COLUMNS, IS_RAGGED)
-        if block_scales is None:
-            tile = _fp8_tile(_load_tile(weight, step, weight_width, COLUMNS, IS_RAGGED), dtype)
-        else:
-            words = _load_tile(weight, step, weight_width, COLUMNS // 8, IS_RAGGED)
-            scale_codes = _load_tile(block_scales, step, scales_width, COLUMNS // 16, IS_RAGGED)
-            tile = _nvfp4_tile(words, scale_codes, dtype)
-            # The inputs are fewer than the weights, so it is they that change their order.
-            inputs = inputs.reshape(TOKENS, COLUMNS // 8, 2, 4).permute(0, 1, 3, 2).reshape(TOKENS, COLUMNS)
-        total = tl.dot(tile, inputs.T, total)
+        total = add_step(total, x, weight, block_scales, step, columns, weight_width, scales_width, COLUMNS, IS_RAGGED)
 
     parts += (part * tokens + token[None, :]) * rows + row
     tl.store(parts, total, mask=(token[None, :] < tokens) & (row < rows))
@@ -234,7 +260,7 @@ def multiply(x: Tensor, weight: Tensor, scale: Tensor, scale_2: Tensor | None, t
             y,
             y.numel(),
             count,
-            FACTOR=2.0**8 if is_fp8 else 2.0**7,
+            FACTOR=FP8_UNIT if is_fp8 else NVFP4_UNIT,
             SUMS=SUMS_A_PROGRAM,
         )
     return y
