@@ -69,6 +69,8 @@ bench-parts: .venv/.test-tools
 	$(BIN)/python -m benchmarks second-question
 	$(BIN)/python -m benchmarks batch speed
 	$(BIN)/python -m benchmarks batch memory
+	$(BIN)/python -m benchmarks serve
+	$(BIN)/python -m benchmarks serve-soak
 	$(BIN)/python -m benchmarks video-memory
 	$(BIN)/python -m benchmarks training
 	$(BIN)/python -m benchmarks whole-model

@@ -14,6 +14,8 @@ SUMMARIES = {
     "photograph": "First token, decoding and memory for a photograph of 13 tiles",
     "second-question": "The wait for a conversation's second answer, with its cache and without",
     "batch": "The batch command on the demo model: beside one input at a time, and its peak memory",
+    "serve": "The server: the wait for a second answer, and decoding beside generate",
+    "serve-soak": "500 mixed requests from 8 clients, with the server's answers checked and its memory",
     "pruning": "The prefill of a video, pruned and not",
     "video-memory": "The processor's peak memory for videos of up to an hour",
     "training": "A training step beside transformers, and the loss beside the plain one",
