@@ -14,8 +14,9 @@ import openai
 import pydantic
 import pytest
 import torch
+from markdown_it import MarkdownIt
 from PIL import Image
-from support import assert_close, chat_inputs, data_url, encoded, says
+from support import ROOT, assert_close, chat_inputs, data_url, encoded, says
 from support.serving import COMPLETIONS, PATIENCE, finish_request, linked, send, start_request, wait_for_requests
 from support.video_samples import write_video
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -94,6 +95,13 @@ def test_models_and_health(client, url):
     assert refusal.value.code == "model_not_found"
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
         client.embeddings.create(model="demo", input="Hi")
+
+
+def test_the_guides_examples_print_what_it_shows(url, capsys):
+    blocks = MarkdownIt().parse((ROOT / "docs" / "guides" / "serving.md").read_text(encoding="utf-8"))
+    code, shown = ("".join(block.content for block in blocks if block.info == kind) for kind in ("python", "text"))
+    exec(code.replace("http://127.0.0.1:8000/v1", url).replace("unused", KEY), {})
+    assert capsys.readouterr().out == shown != ""
 
 
 def test_an_answer_with_its_usage(create, local):
