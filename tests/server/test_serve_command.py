@@ -266,6 +266,15 @@ def test_compare_passes_on_text_images_video_and_tools(url, tmp_path, monkeypatc
     assert capsys.readouterr().out.count(": the same ") == len(cases)
 
 
+def test_batch_sends_its_job_here(url, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    output = tmp_path / "answers.jsonl"
+    flags = ["--output", str(output), "--server", url, "--thinking-budget=30"]
+    assert main(["batch", "What colour is the square?", str(demo.SCENE), *flags]) == 0
+    row = json.loads(output.read_text())
+    assert (row["reasoning"], row["answer"]) == ("I see a red circle and a blue square.", "Blue.")
+
+
 REFUSED = [
     ({"best_of": 2}, "best_of is not supported"),
     ({"modalities": ["text", "audio"]}, "modalities.1"),
@@ -323,6 +332,8 @@ def test_the_guards(client, url):
     assert status(body.ljust(200_000)) == 200
     assert status(body.ljust(200_001)) == 413
     assert status(iter([body, b" " * 200_000])) == 413
+    assert status(body, **{"Content-Length": str(10**12)}) == 413
+    assert status(body.ljust(30_000_000), Connection="close") == 413  # as urllib sends it; not a broken pipe
 
 
 @pytest.mark.parametrize("stream", [False, True])

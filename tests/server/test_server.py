@@ -233,6 +233,11 @@ def test_another_host_takes_a_key_from_the_environment_or_an_explicit_flag(monke
     assert parse_arguments(["serve"]).host == "127.0.0.1"
 
 
+def test_flags_that_would_fail_every_request_are_refused_at_the_start(capsys):
+    assert main(["serve", "--model=demo", "--port=0", "--num-frames=9", "--max-frames=8"]) == 1
+    assert "--max-frames" in capsys.readouterr().err
+
+
 def test_a_port_in_use_is_reported_before_the_model_is_opened(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--model=absent", f"--port={taken.getsockname()[1]}"]) == 1

@@ -65,7 +65,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
         parser.error("stdin holds one thing, so give - only once")
     if args.command == "chat" and STDIN in args.files:
         parser.error("chat reads its messages from stdin, so a file cannot come from there")
-    if args.command in ("ask", "chat", "batch", "tiles") and args.revision and not args.model:
+    if args.command in ("ask", "chat", "batch", "serve", "tiles") and args.revision and not args.model:
         parser.error("--revision needs --model")
     return args
 
@@ -156,9 +156,6 @@ def _add_tiles_arguments(parser: ArgumentParser) -> None:
 
 
 def _add_serve_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="NAME_OR_FOLDER", help=MODEL_HELP)
-    add_revision_flag(parser)
-    add_device_flags(parser)
     add_serve_arguments(parser)
     _add_media_flags(parser)
     add_limit_flags(parser)

@@ -22,7 +22,7 @@ LESS_INPUT = "Lower --max-num-tiles or --max-frames, or Omni's --max-num-patches
 
 
 class ChatModel:
-    """The model of `ask`, `chat` or `batch`. All that can be checked without its weights is checked at once."""
+    """The model of `ask`, `chat`, `batch` or `serve`. All that can be checked without weights is checked at once."""
 
     def __init__(self, args: Namespace) -> None:
         self.checkpoint = open_model(args)

@@ -7,9 +7,10 @@ from argparse import Namespace
 from importlib.util import find_spec
 from typing import Any
 
+from nemotron_h_vl.chat.media_decoder import MediaDecoder
 from nemotron_h_vl.checkpoints.loading import ChatCheckpoint
 from nemotron_h_vl.checkpoints.memory import free_memory, gigabytes
-from nemotron_h_vl.cli.models import open_model
+from nemotron_h_vl.cli.models import ChatModel
 from nemotron_h_vl.cli.output import report
 from nemotron_h_vl.server.settings import Settings
 
@@ -23,10 +24,10 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     from nemotron_h_vl.server.running import Server, listen
 
     with listen(args.host, args.port) as listener:  # first, since loading may take minutes
-        checkpoint = open_model(args)
-        settings = _settings(args, options, checkpoint)
-        processor = checkpoint.load_processor()
-        server = Server(Engine(checkpoint.load_model(), processor, settings), listener)
+        chosen = ChatModel(args)
+        MediaDecoder(chosen.processor, options)  # refuses flags that would fail every request
+        settings = _settings(args, options, chosen.checkpoint)
+        server = Server(Engine(chosen.load(), chosen.processor, settings), listener)
 
         logger = logging.getLogger("nemotron_h_vl.server")
         logger.setLevel(logging.INFO)

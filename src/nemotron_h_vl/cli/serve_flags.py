@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
+from nemotron_h_vl.cli.answer_flags import add_model_flags
 from nemotron_h_vl.cli.flag_values import count, count_from_zero
 from nemotron_h_vl.server.settings import Settings, is_loopback
 
@@ -12,6 +13,9 @@ LAST_PORT = 65535
 
 
 def add_serve_arguments(parser: ArgumentParser) -> None:
+    add_model_flags(parser)
+    parser.set_defaults(seed=None, response_format=None)  # each request brings its own
+
     server = parser.add_argument_group("the server")
     server.add_argument("--host", default=Settings.host, help="the address to listen on (default: %(default)s)")
     server.add_argument("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
@@ -64,8 +68,6 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
 
 def check_serve_flags(parser: ArgumentParser, args: Namespace) -> None:
     """Also takes the key from the environment."""
-    if args.revision and not args.model:
-        parser.error("--revision needs --model")
     if args.api_key is None and not args.no_api_key:
         args.api_key = os.environ.get(API_KEY_VARIABLE)
     if args.api_key is not None:

@@ -10,6 +10,7 @@ from nemotron_h_vl.server.engine import Engine
 from nemotron_h_vl.server.jobs import JobQueue
 
 SHUTDOWN_SECONDS = 2  # for clients that are still sending, or not reading
+KEEP_ALIVE_SECONDS = 60  # longer than clients keep a connection, so that none is closed as they send on it
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,6 +34,7 @@ class Server:
             ws="none",
             log_config=None,
             access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         self.http = uvicorn.Server(config)
