@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator
 from functools import partial
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -18,6 +17,7 @@ from nemotron_h_vl.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from nemotron_h_vl.server.guards import Guards
 from nemotron_h_vl.server.jobs import Job, JobQueue
 from nemotron_h_vl.server.pieces import Piece
+from nemotron_h_vl.server.refusals import Refusal
 from nemotron_h_vl.server.requests import read_request
 from nemotron_h_vl.server.responses import Completion, JsonObject
 
@@ -117,12 +117,12 @@ async def _error_response(http: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"There is no {http.method} {http.scope['path']!r:.100}, only {routes}.")
     refusal = as_api_error(error)
     logger.info("%d  %s", refusal.status, refusal)
-    return _json(refusal.body(), status_code=refusal.status, headers=refusal.headers)
+    return Refusal(refusal, http)
 
 
-def _json(content: JsonObject, **options: Any) -> Response:
+def _json(content: JsonObject) -> Response:
     """In ASCII, which also holds the half of a surrogate pair that a model may write into a tool's arguments."""
-    return Response(json.dumps(content), media_type="application/json", **options)
+    return Response(json.dumps(content), media_type="application/json")
 
 
 def _event(content: JsonObject) -> str:
