@@ -10,7 +10,7 @@ from support import assert_relatively_close
 from support.modelopt_exports import FP4, FP8, quantize
 from support.native_builds import SETUP, Runner, arm_program, start_emulated
 
-from nemotron_h_vl.ops import linear_cpu, mamba_native, native_library, packed_native
+from nemotron_h_vl.ops import attention_native, linear_cpu, mamba_native, native_library, packed_native
 from nemotron_h_vl.ops.packed_native import exact_product, inference_product
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -269,6 +269,26 @@ def test_the_norms_follow_their_definition(kernels, dtype):
     several_tasks = torch.randn(200, 96).to(dtype)
     for each in (x, several_tasks):
         assert_rounded_once(natively(mamba_native.rms_norm, each, weight, 0.1), normalised(each.double(), 96))
+
+
+def attention_in_float64(qkv):
+    query, key, value = qkv.double().permute(2, 0, 3, 1, 4)
+    return ((query @ key.mT / query.shape[-1] ** 0.5).softmax(-1) @ value).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "size", "spread"),
+    [(2, 1, 2, 8, 1), (1, 50, 1, 72, 1), (2, 97, 2, 8, 6), (1, 200, 1, 16, 3), (1, 9, 1, 128, 1)],
+)
+def test_attention_follows_its_definition(kernels, monkeypatch, batch, length, heads, size, spread):
+    """A wide spread gives scores that would overflow, and a highest score that changes from block to block."""
+    monkeypatch.setattr(attention_native, "MIN_LENGTH", 1)
+    qkv = torch.randn(batch, length, 3, heads, size) * spread
+    got = natively(attention_native.self_attention_on_cpu, qkv)
+    torch.testing.assert_close(got.double(), attention_in_float64(qkv), atol=2e-6 * spread**3, rtol=0)
+    qkv[0, 0, 1, 0, 0] = torch.nan  # in a key
+    got = natively(attention_native.self_attention_on_cpu, qkv)
+    assert torch.equal(got.isnan(), attention_in_float64(qkv).isnan())
 
 
 @pytest.mark.parametrize("streams", [1, 4])

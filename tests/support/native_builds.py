@@ -41,6 +41,9 @@ class Runner:
             ctypes.memmove(tensor.data_ptr(), self.process.stdout.read(tensor.nbytes), tensor.nbytes)
         return struct.unpack("q", answer)[0]
 
+    def has(self, function):
+        return True
+
     def call(self, function, *arguments):
         assert self.result_of(function, *arguments) == 0
 

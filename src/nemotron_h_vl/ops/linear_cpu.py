@@ -22,6 +22,7 @@ BLOCK_ROW_MULTIPLE = 64  # suits the tiles of matrix products
 BLOCKS_FOR_THREADS = 32
 MIN_WIDTH = 512  # in a narrower layer, the detour costs more than it saves
 MIN_ROWS_ON_INTEL = 512  # MKL is tuned for these CPUs, and on few rows is up to three times as fast as the other forms
+MAX_ROWS_ON_INTEL = 2048  # from here on it leads again, by up to a quarter
 
 
 class Linear(Protocol):
@@ -61,7 +62,7 @@ def _beats_mkl(x: Tensor) -> bool:
     """Whether `plain_linear` is faster than torch's float32 product on x."""
     if x.shape[-1] < MIN_WIDTH or not torch.backends.mkl.is_available():
         return False
-    return is_amd() or has_rows(x, MIN_ROWS_ON_INTEL)
+    return is_amd() or (has_rows(x, MIN_ROWS_ON_INTEL) and not has_rows(x, MAX_ROWS_ON_INTEL))
 
 
 @functools.cache

@@ -46,6 +46,9 @@ class Library:
     name: str
     functions: ctypes.CDLL
 
+    def has(self, function: str) -> bool:
+        return hasattr(self.functions, function)
+
     def call(self, function: str, *arguments: Argument) -> None:
         """Tensors must be contiguous and on the CPU, with the dtypes and shapes that the function expects."""
         error = getattr(self.functions, function)(_torch_threads(), *_as_c_values(arguments))
@@ -105,6 +108,10 @@ def has_amx_kernel() -> bool:
 def call_amx_kernel(function: str, *arguments: Argument) -> None:
     assert AMX_LIBRARY is not None
     AMX_LIBRARY.call(function, *arguments)
+
+
+def has_kernel(function: str) -> bool:
+    return LIBRARY is not None and LIBRARY.has(function)
 
 
 def call_kernel(function: str, *arguments: Argument) -> None:

@@ -16,8 +16,10 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from nemotron_h_vl.hf.modules import attention_implementation
 from nemotron_h_vl.hf.strict_loading import StrictPreTrainedModel
 from nemotron_h_vl.layers.attention import attend
+from nemotron_h_vl.ops.attention_native import self_attention_on_cpu
 from nemotron_h_vl.ops.linear_cpu import fast_products
 from nemotron_h_vl.radio.configuration_radio import RADIOConfig
 
@@ -38,8 +40,12 @@ class RadioAttention(Attention):
         self.config = config
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        query, key, value = rearrange(self.qkv(x), "b l (qkv h d) -> qkv b h l d", qkv=3, h=self.num_heads)
-        attended, _ = attend(self, query, key, value, attn_mask)
+        qkv = rearrange(self.qkv(x), "b l (qkv h d) -> b l qkv h d", qkv=3, h=self.num_heads)
+        if qkv.is_cpu and attn_mask is None and attention_implementation(self.config) == "sdpa":
+            attended = self_attention_on_cpu(qkv)
+        else:
+            query, key, value = rearrange(qkv, "b l qkv h d -> qkv b h l d")
+            attended, _ = attend(self, query, key, value, attn_mask)
         output: Tensor = self.proj(attended.flatten(2))
         return output
 

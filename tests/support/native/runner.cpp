@@ -45,6 +45,7 @@ int call_by_name(const char *name, const int64_t *words) {
     if (!strcmp(name, "rms_norm")) return call(rms_norm, words);
     if (!strcmp(name, "mamba_convolve")) return call(mamba_convolve, words);
     if (!strcmp(name, "mamba_scan")) return call(mamba_scan, words);
+    if (!strcmp(name, "self_attention")) return call(self_attention, words);
     if (!strcmp(name, "read_memory")) return call(read_memory, words);
     return check_cpu();
 }

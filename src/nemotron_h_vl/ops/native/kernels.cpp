@@ -1,5 +1,6 @@
 // The functions that ops/native_library.py calls. setup.py compiles this file once for each instruction set.
 
+#include "attention.h"
 #include "fp8_on_amd.h"
 #include "interface.h"
 #include "mamba.h"
@@ -72,6 +73,29 @@ EXPORTED rms_norm(
         for (int64_t group = first; group < smaller(first + groups_a_task, groups); group++) {
             normalise_group(norm, group);
         }
+    });
+    return 0;
+}
+
+EXPORTED self_attention(
+    ParallelFor parallel_for, const float *qkv, float *y, int64_t batch, int64_t length, int64_t heads, int64_t size
+) {
+    if (size % TILE_ROWS || size > MAX_HEAD_SIZE) return EINVAL;
+    return attend({qkv, y, length, heads, size}, batch, parallel_for) ? 0 : ENOMEM;
+}
+
+// The limit of arithmetic, for the benchmarks: each task makes `count` multiply-adds of floats that stay in registers.
+EXPORTED multiply_in_registers(ParallelFor parallel_for, float *numbers, int64_t tasks, int64_t count) {
+    constexpr int SUMS = 12;  // enough to hide the latency
+    for_each_task(parallel_for, tasks, [=](int64_t task) {
+        const Floats factor = Floats{} + numbers[task];
+        Floats sums[SUMS];
+        UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = factor + (float)i;
+        for (int64_t done = 0; done < count; done += SUMS * LANES) {
+            UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = sums[i] * factor + factor;
+        }
+        UNROLLED for (int i = 1; i < SUMS; i++) sums[0] += sums[i];
+        numbers[task] = sums[0][0];
     });
     return 0;
 }
