@@ -27,7 +27,7 @@ from nemotron_h_vl.decoding.shared_prompt import SharedPrompt, may_treat_rows_di
 from nemotron_h_vl.decoding.speculative import Speculation
 from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.hf.generation import DecodingLoop, GenerationHooks
-from nemotron_h_vl.layers.stack import Runner
+from nemotron_h_vl.layers.stack import Runner, run_eagerly
 
 
 class DecodingMixin(GenerationHooks):
@@ -85,6 +85,8 @@ class DecodingMixin(GenerationHooks):
         speculation: Speculation | None = loop.arguments.get("_speculation")
         width = 1 if speculation is None else speculation.width
         with choose_runner(self.capturable_decoder, self.config.get_text_config(), loop, width) as runner:
+            if speculation is not None:
+                speculation.has_fixed_width = runner is not run_eagerly
             loop.arguments["_runner"] = self._share_prompt(loop, cache, runner)
             if isinstance(runner, GraphRunner) and speculation is None and _can_take_an_extra_step(loop):
                 loop.read_stop_flag_late()

@@ -1,7 +1,8 @@
-"""Fit transformers' `generate` to Parse: the page ahead of the prompt, the context's end, and the draft head."""
+"""Fit transformers' `generate` to Parse: the page ahead of the prompt, the context's end, and draft tokens."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,15 +15,28 @@ from nemotron_h_vl.decoding.speculative import Speculation
 from nemotron_h_vl.hf.generation import DecodingLoop, choose_option, is_derived_from_model_config
 from nemotron_h_vl.layers.batch_layout import BatchLayout
 from nemotron_h_vl.layers.head import apply_head
-from nemotron_h_vl.media.limits import check_switch
+from nemotron_h_vl.media.limits import check_switch, positive_integer
 from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseConfig
 from nemotron_h_vl.parse.decoder import ParseCache, ParseDecoder
 from nemotron_h_vl.parse.repetition import LoopBreaker
+from nemotron_h_vl.parse.text_drafts import TextDrafter
 
 # The published generation_config.json, for a model that has none.
 PUBLISHED_SETTINGS = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced_eos_token_id": 2}
 # Where the draft head was measured to be faster; see docs/benchmarks.md.
 SPECULATES_BY_DEFAULT = {("cpu", torch.float32)}
+# The most draft tokens in a step. On a CPU, arithmetic limits a wider step, and on a GPU it costs next to nothing.
+DRAFT_TOKENS_ON_CPU = 5
+DRAFT_TOKENS_ON_GPU = 11
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    """Those of `generate`, on their way to `prepare_cache`."""
+
+    use_mtp: bool | None
+    ids: list[int] | None
+    most_tokens: int
 
 
 def speculates_by_default(head: nn.Linear) -> bool:
@@ -61,12 +75,16 @@ class ParseGenerationMixin(DecodingMixin):
         *,
         use_mtp: bool | None = None,
         break_loops: bool | None = None,
+        draft_ids: Sequence[int] | Tensor | None = None,
+        num_draft_tokens: int | None = None,
         **options: Any,
     ) -> Any:
         """transformers' `generate`, for the processor's output. Returns the prompt's ids followed by the new tokens.
 
-        `use_mtp` decodes speculatively with the multi-token prediction head, for one page at a time; with
-        `return_dict_in_generate`, the result has `draft_stats`. `break_loops` ends a block that keeps repeating itself.
+        `use_mtp` decodes speculatively with the multi-token prediction head, for one page at a time. `draft_ids`, from
+        `processor.draft_ids(text)`, add up to `num_draft_tokens` guesses a step from a text that is probably on the
+        page. With `return_dict_in_generate`, the result has `draft_stats`. `break_loops` ends a block that keeps
+        repeating itself.
         """
         ids = options.pop("inputs", None) if input_ids is None else input_ids
         if not isinstance(ids, Tensor) or not ids.numel() or options.get("inputs_embeds") is not None:
@@ -77,7 +95,11 @@ class ParseGenerationMixin(DecodingMixin):
             if options.pop(name, None) is not None:
                 raise ValueError("Parse's generate starts from the page. To continue a cache, call forward.")
 
-        options["_use_mtp"] = self._choose_switch("use_mtp", use_mtp, generation_config)
+        options["_drafts"] = DraftOptions(
+            use_mtp=self._choose_switch("use_mtp", use_mtp, generation_config),
+            ids=None if draft_ids is None else self._check_draft_ids(draft_ids),
+            most_tokens=self._choose_draft_tokens(num_draft_tokens, has_text=draft_ids is not None),
+        )
         # transformers would take the option for its own loop, which needs heads of another kind.
         if generation_config is None:
             options["use_mtp"] = False
@@ -93,6 +115,20 @@ class ParseGenerationMixin(DecodingMixin):
     def _choose_switch(self, name: str, given: bool | None, settings: GenerationConfig | None) -> bool | None:
         choice = choose_option(name, given, settings, self.generation_config)
         return None if choice is None else check_switch(name, choice)
+
+    def _check_draft_ids(self, draft_ids: Sequence[int] | Tensor) -> list[int]:
+        ids = draft_ids.tolist() if isinstance(draft_ids, Tensor) else list(draft_ids)
+        tokens = range(self.config.decoder.vocab_size)
+        if not all(isinstance(token, int) and token in tokens for token in ids):
+            raise ValueError("draft_ids must be one page's token ids, in a flat list. Pass processor.draft_ids(text).")
+        return ids
+
+    def _choose_draft_tokens(self, given: int | None, has_text: bool) -> int:
+        if given is None:
+            return DRAFT_TOKENS_ON_CPU if self.lm_head.weight.is_cpu else DRAFT_TOKENS_ON_GPU
+        if not has_text:
+            raise ValueError("num_draft_tokens needs draft_ids: the head alone guesses one token. Leave it out.")
+        return positive_integer("num_draft_tokens", given)
 
     def _encode_pages_once(self, ids: Tensor, options: dict[str, Any]) -> None:
         """Replace the pixels among the options with visual rows, so that beams share the vision encoder's work."""
@@ -129,22 +165,32 @@ class ParseGenerationMixin(DecodingMixin):
             if is_asked_for:
                 raise ValueError(f"Parse does not support {name}. Leave it out.")
         super().prepare_cache(settings, model_arguments, mode, batch_size)
-        if self._speculates(model_arguments.pop("_use_mtp"), settings, batch_size):
-            model_arguments["_speculation"] = Speculation(self._guess_next_token)
+        speculation = self._choose_speculation(model_arguments.pop("_drafts"), settings, batch_size)
+        if speculation is not None:
+            model_arguments["_speculation"] = speculation
 
-    def _speculates(self, use_mtp: bool | None, settings: GenerationConfig, batch_size: int) -> bool:
+    def _choose_speculation(
+        self, drafts: DraftOptions, settings: GenerationConfig, batch_size: int
+    ) -> Speculation | None:
         needs = {
-            "a checkpoint that has the draft head": self.config.num_extra_heads,
             "one page at a time": batch_size == 1,
             "one beam and one sequence": max(settings.num_beams or 1, settings.num_return_sequences or 1) == 1,
             "the cache": settings.use_cache,
         }
         unmet = [need for need, is_met in needs.items() if not is_met]
-        if use_mtp is None:
-            return not unmet and speculates_by_default(self.lm_head)
-        if use_mtp and unmet:
+        if drafts.ids is not None and unmet:
+            raise ValueError(f"draft_ids need {unmet[0]}.")
+        if not self.config.num_extra_heads:
+            unmet.insert(0, "a checkpoint that has the draft head")
+        if drafts.use_mtp and unmet:
             raise ValueError(f"use_mtp=True needs {unmet[0]}.")
-        return use_mtp
+
+        uses_head = not unmet and speculates_by_default(self.lm_head) if drafts.use_mtp is None else drafts.use_mtp
+        head = self._guess_next_token if uses_head else None
+        if drafts.ids is not None:
+            drafter = TextDrafter(drafts.ids, drafts.most_tokens, head)
+            return Speculation(drafter, drafts.most_tokens, drafter.lookup.add)
+        return None if head is None else Speculation(head)
 
     def _guess_next_token(self, hidden: Tensor, token: Tensor) -> Tensor:
         guess = self.decoder.look_ahead(hidden, self.decoder.embed_tokens(token))
@@ -159,7 +205,7 @@ class ParseGenerationMixin(DecodingMixin):
 
     # `generate` refuses an argument that is neither in this signature nor in that of `forward`.
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, _use_mtp: bool | None = None, **kwargs: Any
+        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, _drafts: DraftOptions | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         return super().prepare_inputs_for_generation(input_ids, inputs_embeds, **kwargs)
 

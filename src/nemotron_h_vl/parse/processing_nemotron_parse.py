@@ -11,6 +11,7 @@ from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Images, each_image
 from nemotron_h_vl.media.limits import FILE_LIMITS
 from nemotron_h_vl.parse.image_processing_nemotron_parse import AUTO_MAP, NemotronParseImageProcessor, PageSettings
+from nemotron_h_vl.parse.text_drafts import as_running_text
 from nemotron_h_vl.prompts.foreign_options import FOREIGN_OPTIONS
 from nemotron_h_vl.prompts.loading import load_with_settings
 from nemotron_h_vl.prompts.options import flatten_options
@@ -109,6 +110,11 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
                 [index for index in map(int, row) if index not in controls] for row in generated_outputs
             ]
         return [self.tokenizer.decode(row, skip_special_tokens=False, **kwargs) for row in generated_outputs]
+
+    def draft_ids(self, text: str) -> list[int]:
+        """For `generate`'s option of that name, from a text that is probably on the page, such as a PDF's own."""
+        ids: list[int] = self.tokenizer.encode(as_running_text(text), add_special_tokens=False, verbose=False)
+        return ids
 
     def _tokenize(self, prompts: list[str], options: dict[str, Any]) -> dict[str, Any]:
         check_characters(prompts)
