@@ -12,6 +12,7 @@ from nemotron_h_vl.cli.output import USER_ERRORS, as_flag, report, report_error,
 from nemotron_h_vl.cli.parse_backends import Backend, local_backend, open_local_model, server_backend
 from nemotron_h_vl.cli.parse_inputs import Inputs, find_inputs, is_saved_document
 from nemotron_h_vl.cli.parse_job import Job, ReadingJob, RenderingJob
+from nemotron_h_vl.cli.parse_progress import PageProgress
 from nemotron_h_vl.cli.parse_store import Store
 from nemotron_h_vl.client.retries import ServerDownError
 from nemotron_h_vl.documents.page_files import Pdf
@@ -102,7 +103,8 @@ def _read(jobs: list[ReadingJob], backend: Backend, args: Namespace) -> None:
     except ServerDownError as error:
         raise OSError(f"{error}\nThe pages that were read are saved. The same command goes on from there.") from error
     if isinstance(parser, ModelParser) and parser.acceptance_rate is not None:
-        report(f"MTP: {parser.acceptance_rate:.0%} of the draft tokens were accepted")
+        accepted = f"{parser.acceptance_rate:.0%} of the draft tokens were accepted"
+        report(f"Speculative decoding: {parser.tokens_per_step:.1f} tokens a step, and {accepted}")
 
 
 def _parse_remaining(jobs: list[ReadingJob], parser: Parser, done: int, total: int) -> None:
@@ -116,12 +118,15 @@ def _parse_remaining(jobs: list[ReadingJob], parser: Parser, done: int, total: i
     tasks.sort(key=lambda task: copies_of[task.file][0].saved.has_failed(task.number))
 
     with tqdm(total=total, initial=done, unit="page", file=sys.stderr) as bar:
+        if isinstance(parser, ModelParser):
+            parser.on_progress = PageProgress(bar)
         for file, page, is_final, is_second_pass in parse_pages(parser, tasks):
             copies = copies_of[file]
             copies[0].saved.save(page, is_second_pass)
             if not is_final:
                 continue
             for job in copies:
+                bar.set_postfix_str("", refresh=False)
                 bar.update()
                 job.add(page)
                 job.write_if_done()

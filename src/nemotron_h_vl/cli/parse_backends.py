@@ -54,8 +54,9 @@ def local_backend(local: LocalModel, args: Namespace) -> Backend:
 
     def make_parser() -> Parser:
         checkpoint.check_memory()
-        options = given(args, *READING_FLAGS, "break_loops")
-        return ModelParser(checkpoint.load_model(), local.processor, use_mtp=args.mtp, **options)
+        options = given(args, *READING_FLAGS, "break_loops", "batch_size")
+        model = checkpoint.load_model()
+        return ModelParser(model, local.processor, use_mtp=args.mtp, use_pdf_text=args.pdf_text, **options)
 
     model = [str(checkpoint.folder.resolve()), _file_stamps(checkpoint), args.dtype]
     return Backend([model, *_settings(args)], make_parser)

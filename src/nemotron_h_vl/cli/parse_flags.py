@@ -23,7 +23,7 @@ DEFAULT_PARSE_MODEL = PARSE
 PASSWORD_VARIABLE = "NEMOTRON_H_VL_PDF_PASSWORD"
 
 # The flags of `parse` that hold only without --server, and only with it.
-LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "break_loops")
+LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "pdf_text", "batch_size", "break_loops")
 SERVER_FLAGS = ("served_model_name", "concurrency", "timeout", "retries")
 # The flags that change only some outputs, and which.
 FORMS_OF_FLAG = {
@@ -93,6 +93,12 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="speculative decoding with the model's MTP head (default: where that is faster)",
     )
+    local.add_argument(
+        "--pdf-text",
+        action=BooleanOptionalAction,
+        help="speculative decoding from a PDF's own text (default: on a CPU, and with --mtp)",
+    )
+    local.add_argument("--batch-size", metavar="N", type=count, help="pages at once (default: 32 on a GPU, else 1)")
     local.add_argument("--break-loops", action="store_true", default=None, help="end a block that repeats itself")
 
     server = parser.add_argument_group("on a vLLM server")
@@ -116,6 +122,8 @@ def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
         if value is not None:
             as_typed = as_flag(f"no_{name}" if value is False else name)
             parser.error(f"{as_typed} {complaint}")
+    if (args.batch_size or 1) > 1 and (args.mtp or args.pdf_text):
+        parser.error("--mtp and --pdf-text take one page at a time. Leave them out, or --batch-size")
     for name, forms in FORMS_OF_FLAG.items():
         if getattr(args, name) and requested_forms(args).isdisjoint(forms):
             parser.error(f"{as_flag(name)} changes none of these outputs. Add --format {forms[0]}, or leave it out")

@@ -1,7 +1,6 @@
 """Speculative decoding within `generate`'s ordinary loop: guess a few tokens ahead, and check them in turn."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from nemotron_h_vl.decoding.draft_stats import DraftStats
 from nemotron_h_vl.decoding.rollback import RollbackCache, run_reversibly
 from nemotron_h_vl.hf.compat import CACHE_NAME
 from nemotron_h_vl.layers.stack import run_eagerly
@@ -17,21 +17,6 @@ from nemotron_h_vl.layers.stack import run_eagerly
 # From the decoder's output (1, 1, size) and the token (1, 1) that was chosen from it, guesses (1, any) at the next.
 Guess = Callable[[Tensor, Tensor], Tensor]
 Forward = Callable[..., CausalLMOutputWithPast]
-
-
-@dataclass
-class DraftStats:
-    drafted: int = 0  # and then accepted or rejected
-    accepted: int = 0
-    steps: int = 0  # calls of the model after the prompt
-
-    @property
-    def acceptance_rate(self) -> float:
-        return self.accepted / self.drafted if self.drafted else 0.0
-
-    @property
-    def tokens_per_step(self) -> float:
-        return 1 + self.accepted / self.steps if self.steps else 1.0
 
 
 class Speculation:

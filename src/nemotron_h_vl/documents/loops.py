@@ -5,6 +5,7 @@ page, so text counts as a loop only when it has grown past that.
 """
 
 import re
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ TABLE_ROW = re.compile(r"\\\\|\|")
 
 CHARACTERS_BETWEEN_CHECKS = 200
 TOKENS_BETWEEN_CHECKS = 64
+REPEATED_TOKENS = 16  # at the end of any loop, and seldom of anything else
 
 
 class Run(NamedTuple):
@@ -98,9 +100,10 @@ class StreamWatch:
 class LoopStop(StoppingCriteria):
     """Ends each row of `generate` that loops. It looks seldom, because a look makes a GPU wait."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt_length: int) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], prompt_length: int, padding: int | None = None) -> None:
         self._decode = decode
         self._prompt_length = prompt_length
+        self._padding = padding
         self._checked = prompt_length
         self._verdicts: Tensor | None = None
 
@@ -110,5 +113,11 @@ class LoopStop(StoppingCriteria):
         if input_ids.shape[1] - self._checked >= TOKENS_BETWEEN_CHECKS:
             self._checked = input_ids.shape[1]
             rows = input_ids[:, self._prompt_length :].tolist()
-            self._verdicts = self._verdicts.new_tensor([is_looping(self._decode(row)) for row in rows])
+            self._verdicts = self._verdicts.new_tensor([self._is_looping(row) for row in rows])
         return self._verdicts
+
+    def _is_looping(self, ids: list[int]) -> bool:
+        """Decoding all the rows of a batch would take as long as a GPU takes for the steps between two looks."""
+        has_ended = ids[-1] == self._padding
+        ends_in_repeat = array("q", ids[-REPEATED_TOKENS:]).tobytes() in array("q", ids[:-1]).tobytes()
+        return not has_ended and ends_in_repeat and is_looping(self._decode(ids))

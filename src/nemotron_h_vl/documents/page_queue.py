@@ -2,10 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from PIL import Image
 
@@ -13,6 +13,7 @@ from nemotron_h_vl.client.retries import ServerDownError
 from nemotron_h_vl.documents.document import Page
 from nemotron_h_vl.documents.ink import has_ink, is_blank
 from nemotron_h_vl.documents.loops import without_loop
+from nemotron_h_vl.documents.page_batches import BatchReader, prepared_ahead
 from nemotron_h_vl.documents.page_files import PageFile, RenderedPage
 from nemotron_h_vl.documents.second_pass import crop_boxes, with_crops
 
@@ -30,8 +31,11 @@ class Transcriber(Protocol):
     _concurrency: int
     _second_pass: bool
     _stop_loops: bool
+    _batches: BatchReader[Any, Transcript] | None  # takes what `_prepare` gives
 
     def _transcribe(self, page: RenderedPage) -> Transcript: ...
+
+    def _prepare(self, page: RenderedPage) -> object: ...
 
 
 class PageTask(NamedTuple):
@@ -48,6 +52,17 @@ class ParsedPage(NamedTuple):
 
 
 Result = tuple[PageTask, Page]
+# What a task shows the model: the whole page, or in the second pass a crop for each index of a block.
+Views = dict[int, RenderedPage]
+WHOLE_PAGE = -1
+
+
+@dataclass
+class PreparedTask:
+    task: PageTask
+    views: Views = field(default_factory=dict)
+    inputs: dict[int, object] = field(default_factory=dict)  # the model's, for the views that are not blank
+    error: Exception | None = None
 
 
 def parse_pages(parser: Transcriber, tasks: Iterable[PageTask]) -> Iterator[ParsedPage]:
@@ -60,7 +75,9 @@ def parse_pages(parser: Transcriber, tasks: Iterable[PageTask]) -> Iterator[Pars
     def run(task: PageTask) -> Result:
         return task, _parse_task(parser, task)
 
-    if parser._concurrency > 1:
+    if parser._batches is not None:
+        results = _run_in_batches(parser, parser._batches, waiting)
+    elif parser._concurrency > 1:
         results = _run_in_threads(run, waiting, parser._concurrency)
     else:
         results = _run_in_turn(run, waiting)
@@ -109,29 +126,65 @@ def _run_in_threads(run: Callable[[PageTask], Result], waiting: deque[PageTask],
         raise failure
 
 
+def _run_in_batches(
+    parser: Transcriber, read: BatchReader[Any, Transcript], waiting: deque[PageTask]
+) -> Iterator[Result]:
+    def prepare(task: PageTask) -> PreparedTask:
+        try:
+            views = _draw_views(task)
+            inputs = {key: parser._prepare(view) for key, view in views.items() if not is_blank(view.image)}
+        except PAGE_ERRORS as error:
+            return PreparedTask(task, error=error)
+        return PreparedTask(task, views, inputs)
+
+    for batch in prepared_ahead(prepare, waiting, lambda: read.size):
+        answers = iter(read([inputs for prepared in batch for inputs in prepared.inputs.values()]))
+        for prepared in batch:
+            task = prepared.task
+            transcripts = {}
+            for key in prepared.inputs:
+                answer = next(answers)
+                if isinstance(answer, Exception):
+                    prepared.error = answer
+                else:
+                    transcripts[key] = answer
+            if prepared.error is None:
+                yield task, _finish_task(parser, task, prepared.views, transcripts)
+            else:
+                yield task, failed_page(task.number, prepared.error)
+
+
 def _parse_task(parser: Transcriber, task: PageTask) -> Page:
     try:
-        rendered = task.file.read(task.number)
-        if task.first_pass is None:
-            return _read_page(parser, rendered, task.number)
-        return _read_crops(parser, rendered, task.first_pass)
+        views = _draw_views(task)
+        transcripts = {key: parser._transcribe(view) for key, view in views.items() if not is_blank(view.image)}
+        return _finish_task(parser, task, views, transcripts)
     except ServerDownError:
         raise
     except PAGE_ERRORS as error:
         return failed_page(task.number, error)
 
 
-def _read_crops(parser: Transcriber, rendered: RenderedPage, page: Page) -> Page:
-    readings = {}
-    for index, box in crop_boxes(page).items():
-        crop = replace(rendered, image=rendered.image.crop(box))
-        readings[index] = _read_page(parser, crop, page.number)
-    return with_crops(page, readings)
+def _draw_views(task: PageTask) -> Views:
+    rendered = task.file.read(task.number)
+    if task.first_pass is None:
+        return {WHOLE_PAGE: rendered}
+    boxes = crop_boxes(task.first_pass)
+    return {index: replace(rendered, image=rendered.image.crop(box)) for index, box in boxes.items()}
 
 
-def _read_page(parser: Transcriber, rendered: RenderedPage, number: int) -> Page:
+def _finish_task(parser: Transcriber, task: PageTask, views: Views, transcripts: Mapping[int, Transcript]) -> Page:
+    """A blank view has no transcript."""
+    nothing = Transcript("", cut_off=False)
+    readings = {
+        key: _read_page(parser, view, transcripts.get(key, nothing), task.number) for key, view in views.items()
+    }
+    return readings[WHOLE_PAGE] if task.first_pass is None else with_crops(task.first_pass, readings)
+
+
+def _read_page(parser: Transcriber, rendered: RenderedPage, transcript: Transcript, number: int) -> Page:
     image = rendered.image
-    text, cut_off = Transcript("", cut_off=False) if is_blank(image) else parser._transcribe(rendered)
+    text, cut_off = transcript
     before_loop = without_loop(text) if cut_off and parser._stop_loops else None
     looped = before_loop is not None
     output = text if before_loop is None else before_loop

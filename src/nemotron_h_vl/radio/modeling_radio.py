@@ -160,6 +160,10 @@ class RADIOModel(StrictPreTrainedModel):
         """Height and width must be multiples of this."""
         return self.config.patch_size
 
+    @property
+    def blocks(self) -> nn.Module:
+        return self.radio_model["model"].get_submodule("blocks")
+
     def make_preprocessor_external(self) -> nn.Module:
         """Take normalised pixels from now on. Returns the module that normalises, whose tensors stay in the model."""
         self.normalizes = False
@@ -189,9 +193,8 @@ class RADIOModel(StrictPreTrainedModel):
             )
         if self.normalizes:
             pixel_values = self.radio_model["input_conditioner"](pixel_values)
-        vit = self.radio_model["model"]
-        tokens = vit.get_submodule("patch_generator")(pixel_values, content_size)
+        tokens = self.radio_model["model"].get_submodule("patch_generator")(pixel_values, content_size)
         with fast_products(tokens):
-            tokens = vit.get_submodule("blocks")(tokens)
+            tokens = self.blocks(tokens)
         summary = [tokens[:, i] for i, used in enumerate(self.config.class_tokens_in_summary) if used]
         return RadioOutput(torch.cat(summary, dim=1), tokens[:, self.config.num_prefix_tokens :])
