@@ -76,6 +76,9 @@ bench-parts: .venv/.test-tools
 	$(BIN)/python -m benchmarks whole-model
 	$(BIN)/python -m benchmarks packed-instructions
 	$(BIN)/python -m benchmarks parse speculative
+	$(BIN)/python -m benchmarks parse-text steps
+	$(BIN)/python -m benchmarks parse-text time
+	$(BIN)/python -m benchmarks parse-encoder
 	$(BIN)/python -m benchmarks parse pages
 
 .venv/.package: pyproject.toml setup.py $(wildcard src/nemotron_h_vl/ops/native/*.cpp src/nemotron_h_vl/ops/native/*.h)

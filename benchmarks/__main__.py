@@ -22,6 +22,8 @@ SUMMARIES = {
     "whole-model": "The 12B model as an NVFP4 checkpoint: written, loaded and run",
     "packed-instructions": "Instructions for each weight in the GPU's FP8 and NVFP4 kernels; needs no GPU",
     "parse": "Parse: speculative decoding, and whole pages",
+    "parse-text": "Parse's draft tokens from a PDF's own text: tokens a step, and speed",
+    "parse-encoder": "Parse's vision encoder on a CPU, by part, beside its arithmetic at the CPU's peak",
 }
 
 
