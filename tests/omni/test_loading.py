@@ -79,7 +79,7 @@ def test_exports_and_the_checkout_load_with_nothing_of_ours_installed(published,
 )
 def test_other_models_carry_none_of_this_code(entry):
     files = flatten(ROOT / "src" / "nemotron_h_vl", [entry])
-    assert [name for name in files if "omni" in name or name.startswith("sound_") or name.endswith("_sound.py")] == []
+    assert [name for name in files if "omni" in name or "sound" in name] == []
 
 
 def test_super_vl_replaces_a_class_of_transformers_only_when_asked(super_folder, request):

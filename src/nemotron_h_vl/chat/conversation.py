@@ -20,7 +20,6 @@ from nemotron_h_vl.hf.generation import choose_option
 from nemotron_h_vl.hybrid.cache import NemotronHCache
 from nemotron_h_vl.layers.pruning import check_pruning_rate
 from nemotron_h_vl.media.images import Images, each_image
-from nemotron_h_vl.media.sounds import Sounds, each_sound
 from nemotron_h_vl.media.tiled import Tiled
 from nemotron_h_vl.media.videos import Videos, each_video
 from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
@@ -28,6 +27,7 @@ from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.prompts.chat_templates import Tool
 from nemotron_h_vl.prompts.messages import GivenMessage, Part, copy_message, text_part
 from nemotron_h_vl.prompts.options import media_options
+from nemotron_h_vl.sound.sources import Sounds, each_sound
 
 MAX_ANSWER_TOKENS = 1024
 MAX_THINKING_TOKENS = 16384

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 from nemotron_h_vl.chat.media_decoder import Decoded, MediaDecoder, MediaItem, Source
 from nemotron_h_vl.media.images import each_image
-from nemotron_h_vl.media.sounds import each_sound
 from nemotron_h_vl.media.tiled import KINDS, Kind
 from nemotron_h_vl.media.video_sampling import Metadata
 from nemotron_h_vl.media.videos import each_metadata, each_video
 from nemotron_h_vl.prompts.messages import GivenMessage, Part, content_parts, copy_message, read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
+from nemotron_h_vl.sound.sources import each_sound
 
 EACH_ITEM: dict[Kind, Callable[[Any], Iterator[Source]]] = {
     "image": each_image,

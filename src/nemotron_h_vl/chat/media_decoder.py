@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from nemotron_h_vl.media.images import ImageSource
-from nemotron_h_vl.media.sounds import SoundSource
 from nemotron_h_vl.media.tiled import Kind, Tiled
 from nemotron_h_vl.media.video_sampling import Metadata
 from nemotron_h_vl.media.videos import VideoSource
 from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.multimodal.reading import Opened
 from nemotron_h_vl.prompts.messages import no_encoder_error
+from nemotron_h_vl.sound.sources import SoundSource
 
 Source: TypeAlias = ImageSource | VideoSource | SoundSource | Tiled
 

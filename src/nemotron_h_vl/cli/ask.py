@@ -15,9 +15,9 @@ from nemotron_h_vl.cli.output import report
 from nemotron_h_vl.cli.pages import PageChoice
 from nemotron_h_vl.cli.printing import CUT_OFF, print_reply
 from nemotron_h_vl.cli.waiting import PromptProgress, warn_of_wait
-from nemotron_h_vl.media.sound_files import SAMPLING_RATE
 from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.prompts.messages import text_part
+from nemotron_h_vl.sound.files import SAMPLING_RATE
 
 
 def run(args: Namespace, options: Options) -> None:

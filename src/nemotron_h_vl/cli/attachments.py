@@ -13,12 +13,12 @@ from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.media.files import MediaFile, UnreadableFileError, local_path
 from nemotron_h_vl.media.images import identify
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.sound_files import tracks_of
 from nemotron_h_vl.media.video_decoder import UnknownFormatError
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES
 from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
 from nemotron_h_vl.multimodal.reading import MediaReader
 from nemotron_h_vl.prompts.messages import Part
+from nemotron_h_vl.sound.files import tracks_of
 
 VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv"
 MEDIA_SUFFIXES = (*FRAME_SUFFIXES, *VIDEO_SUFFIXES.split(), ".pdf")  # the files that `batch` takes from a folder

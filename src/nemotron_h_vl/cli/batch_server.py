@@ -28,9 +28,9 @@ from nemotron_h_vl.client.openai import Client, JsonObject
 from nemotron_h_vl.client.retries import ServerDownError
 from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.sound_files import SoundFile
 from nemotron_h_vl.media.video_files import VideoFile
 from nemotron_h_vl.prompts.messages import Part
+from nemotron_h_vl.sound.files import SoundFile
 
 DEFAULT_CONCURRENCY = 8
 DEFAULT_TIMEOUT = 600  # seconds

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias, cast
@@ -15,8 +14,6 @@ from torch import Tensor
 from nemotron_h_vl.media.files import FileSource, MediaFile, is_data_url, is_file_source, is_stream, is_url, local_path
 from nemotron_h_vl.media.images import ImageSource, Picture, identify
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.sound_files import tracks_of
-from nemotron_h_vl.media.sounds import Sound
 from nemotron_h_vl.media.tiled import Kind, Tiled, is_tiled
 from nemotron_h_vl.media.video_files import VideoFile
 from nemotron_h_vl.media.video_io import FRAME_SUFFIXES, frame_paths
@@ -31,7 +28,6 @@ class Video:
     """A video whose frames are chosen, but not yet decoded. `times` is None if nothing says when they were taken."""
 
     kind: Kind = "video"
-    sound: Sound | None = None  # its own track, once `open_sound` has found one
 
     def __init__(self, source: VideoSource, metadata: Metadata | None, sampling: Sampling, limits: Limits) -> None:
         self.limits = limits
@@ -57,13 +53,6 @@ class Video:
     @property
     def times(self) -> list[float] | None:
         return None if self._all_times is None else list(self._all_times[self.indices].tolist())
-
-    def open_sound(self) -> None:
-        if self.file is not None and "audio" in tracks_of(self.file.file):
-            self.sound = Sound(self.file.file, self.limits)
-            return
-        name = "A video that is given as frames" if self.file is None else f"The video {self.file.file.name}"
-        warnings.warn(f"{name} has no sound track, so the model gets only its frames.", stacklevel=1)
 
     def read(self) -> Iterator[tuple[int, np.ndarray]]:
         """(number, RGB values) for each chosen frame, one at a time.

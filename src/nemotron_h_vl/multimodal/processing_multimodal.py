@@ -10,20 +10,18 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from nemotron_h_vl.hf.remote_code import SavesCode
 from nemotron_h_vl.media.images import Images, each_image
 from nemotron_h_vl.media.limits import LIMIT_NAMES
-from nemotron_h_vl.media.sounds import Sounds, each_sound
 from nemotron_h_vl.media.tiled import KINDS, Kind, Tiled
 from nemotron_h_vl.media.videos import Videos, each_video, with_metadata
 from nemotron_h_vl.multimodal.image_settings import LimitedImageProcessor
 from nemotron_h_vl.multimodal.reading import MediaReader, Opened
 from nemotron_h_vl.prompts.chat_templates import TemplateCall, Tool, choose_template
 from nemotron_h_vl.prompts.control_tokens import BREAK, ControlTokens
-from nemotron_h_vl.prompts.foreign_options import Fixed
+from nemotron_h_vl.prompts.foreign_options import Fixed, is_empty
 from nemotron_h_vl.prompts.messages import Chat, GivenChat, is_batch, no_encoder_error, prompt_text, read_chat
 from nemotron_h_vl.prompts.options import flatten_options, split_template_keywords
 from nemotron_h_vl.prompts.placeholders import (
     arrange,
     check_image_placeholders,
-    check_sound_placeholders,
     check_video_placeholders,
     expand_placeholders,
 )
@@ -37,7 +35,7 @@ class Sources(NamedTuple):
 
     images: Images
     videos: Videos
-    sounds: Sounds
+    sounds: Any
 
 
 class MultimodalProcessor(SavesCode, ProcessorMixin):
@@ -108,7 +106,7 @@ class MultimodalProcessor(SavesCode, ProcessorMixin):
         images: Images = None,
         text: str | Sequence[Any] | None = None,
         videos: Videos = None,
-        audio: Sounds = None,
+        audio: Any = None,
         **kwargs: Any,
     ) -> BatchFeature:
         """Returns `input_ids` and `attention_mask`, and the model's arguments for the media.
@@ -245,21 +243,21 @@ class MultimodalProcessor(SavesCode, ProcessorMixin):
 
     def _open(self, prompts: list[str], sources: Sources, metadata: object, reader: MediaReader) -> list[list[Opened]]:
         """The media of each prompt, in the order of its placeholders. Without prompts, all are in one row."""
-        sounds = list(each_sound(sources.sounds))
-        self._check_kinds(["audio"] if sounds else [])
+        self._check_kinds([] if is_empty(sources.sounds) else ["audio"])
         if prompts:
             check_image_placeholders(prompts, self.placeholders["image"], sources.images)
             check_video_placeholders(prompts, self.placeholders["video"], sources.videos)
-            if "audio" in self.placeholders:
-                check_sound_placeholders(prompts, self.placeholders["audio"], sources.sounds)
         opened = {
             "image": [reader.open("image", image) for image in each_image(sources.images)],
             "video": [reader.open("video", *video) for video in with_metadata(sources.videos, metadata)],
-            "audio": [reader.open("audio", sound) for sound in sounds],
+            "audio": self._open_sounds(prompts, sources.sounds, reader),
         }
         if not prompts:
             return [[item for kind in KINDS for item in opened[kind]]]
         return arrange(prompts, {token: opened[kind] for kind, token in self.placeholders.items()})
+
+    def _open_sounds(self, prompts: list[str], sounds: Any, reader: MediaReader) -> list[Opened]:
+        return []
 
     def _check_size(
         self, prompts: list[str], rows: list[list[Opened]], reader: MediaReader, is_truncated: bool

@@ -1,18 +1,22 @@
 """The way from a caller's media to a model's tensors: open, measure, decode, join."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from nemotron_h_vl.media.images import Picture
 from nemotron_h_vl.media.limits import LIMIT_NAMES
-from nemotron_h_vl.media.sounds import Sound
 from nemotron_h_vl.media.tiled import Kind, Tiled, is_tiled
 from nemotron_h_vl.media.video_sampling import Metadata
 from nemotron_h_vl.media.videos import Video
 from nemotron_h_vl.multimodal.image_settings import LimitedImageProcessor
 from nemotron_h_vl.prompts.messages import no_encoder_error
 
-Opened: TypeAlias = Picture | Video | Sound | Tiled
+
+class Opened(Protocol):
+    """An image, a video or a sound whose headers have been read, or one that is `Tiled` already."""
+
+    @property
+    def kind(self) -> Kind: ...
 
 
 class Size(NamedTuple):
@@ -48,7 +52,7 @@ class MediaReader:
     def open_video(self, source: Any, metadata: Metadata | None) -> Video:
         return Video(source, metadata, self.sampling, self.limits)
 
-    def open_sound(self, source: Any) -> Sound:
+    def open_sound(self, source: Any) -> Opened:
         raise no_encoder_error("audio")
 
     def fit_together(self, items: Sequence[Opened]) -> None:

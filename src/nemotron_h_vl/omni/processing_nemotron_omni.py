@@ -4,17 +4,17 @@ import json
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from nemotron_h_vl.hf.private import find_file
 from nemotron_h_vl.media.images import Images
 from nemotron_h_vl.media.limits import positive_integer
-from nemotron_h_vl.media.sounds import Sounds
 from nemotron_h_vl.media.tiled import KINDS, Kind, Tiled
 from nemotron_h_vl.media.videos import Videos
 from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
+from nemotron_h_vl.multimodal.reading import MediaReader, Opened
 from nemotron_h_vl.omni.chatml import RESPONSE_TEMPLATE, TURN_END, TURN_START, ChatMLCall
 from nemotron_h_vl.omni.grids import FRAMES_PER_PAIR
 from nemotron_h_vl.omni.image_processing_nemotron_omni import (
@@ -29,8 +29,10 @@ from nemotron_h_vl.prompts.control_tokens import BREAK
 from nemotron_h_vl.prompts.foreign_options import FOREIGN_OPTIONS, Fixed
 from nemotron_h_vl.prompts.loading import load_with_settings, was_saved_with
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
+from nemotron_h_vl.prompts.placeholders import check_all_prompts, check_each_prompt
 from nemotron_h_vl.prompts.tokenizing import has_token, token_id
 from nemotron_h_vl.sound.features import tokens_of_sound
+from nemotron_h_vl.sound.sources import Sounds, each_sound, is_list_of_sounds
 
 IMAGE_TOKEN = "<image>"
 IMAGE_START = "<img>"
@@ -143,6 +145,16 @@ class NemotronH_Nano_Omni_Reasoning_V3Processor(MultimodalProcessor):
         reader = PatchReader(self.image_processor, options)
         self._check_kinds(["audio"] if reader.uses_tracks else [])
         return reader
+
+    def _open_sounds(self, prompts: list[str], sounds: Sounds, reader: MediaReader) -> list[Opened]:
+        """`sounds` has a list for each prompt, or is flat."""
+        flat = list(each_sound(sounds))
+        rows = cast(Sequence[Sounds], sounds if is_list_of_sounds(sounds) else ())
+        if prompts and any(row is None or is_list_of_sounds(row) for row in rows):
+            check_each_prompt(prompts, SOUND_TOKEN, "sound", [len(list(each_sound(row))) for row in rows])
+        elif prompts:
+            check_all_prompts(prompts, SOUND_TOKEN, "sound", len(flat))
+        return [reader.open("audio", sound) for sound in flat]
 
     def _template_call(self, **arguments: Any) -> ChatMLCall:
         return ChatMLCall.of(**arguments)

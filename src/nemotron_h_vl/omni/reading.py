@@ -1,5 +1,6 @@
 """Images, videos and sounds -> Omni's patches and features."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,8 +9,6 @@ from torch import Tensor
 
 from nemotron_h_vl.media.images import Picture
 from nemotron_h_vl.media.limits import check_switch
-from nemotron_h_vl.media.sound_files import SAMPLING_RATE
-from nemotron_h_vl.media.sounds import Sound, check_rate
 from nemotron_h_vl.media.tiled import Kind, Tiled, is_tiled
 from nemotron_h_vl.media.video_sampling import Metadata
 from nemotron_h_vl.media.videos import Video
@@ -21,9 +20,22 @@ from nemotron_h_vl.omni.image_processing_nemotron_omni import (
     count_tiles,
 )
 from nemotron_h_vl.sound.features import cut_clips, log_mel, tokens_of_sound
+from nemotron_h_vl.sound.files import SAMPLING_RATE, tracks_of
+from nemotron_h_vl.sound.sources import Sound, check_rate
 
 TRACK_OPTIONS = ("use_audio_in_video", "load_audio_from_video")  # the second is transformers' name for the first
 OWN_OPTIONS = ("max_num_patches", "max_total_patches", "sampling_rate", *TRACK_OPTIONS)
+
+
+class HeardVideo(Video):
+    sound: Sound | None = None  # its own track, once `open_sound` has found one
+
+    def open_sound(self) -> None:
+        if self.file is not None and "audio" in tracks_of(self.file.file):
+            self.sound = Sound(self.file.file, self.limits)
+            return
+        name = "A video that is given as frames" if self.file is None else f"The video {self.file.file.name}"
+        warnings.warn(f"{name} has no sound track, so the model gets only its frames.", stacklevel=1)
 
 
 class PatchReader(MediaReader):
@@ -46,8 +58,8 @@ class PatchReader(MediaReader):
         self.uses_tracks = any(switches)
         self.budgets: dict[Opened, int] = {}  # of the pictures that `fit_together` has scaled down
 
-    def open_video(self, source: Any, metadata: Metadata | None) -> Video:
-        video = super().open_video(source, metadata)
+    def open_video(self, source: Any, metadata: Metadata | None) -> HeardVideo:
+        video = HeardVideo(source, metadata, self.sampling, self.limits)
         if self.uses_tracks:
             video.open_sound()
         return video
@@ -99,7 +111,7 @@ class PatchReader(MediaReader):
         if item.kind == "audio":
             no_frames = self.image_processor.empty_frames(0, Grid(0, 0))
             return Tiled(kind="audio", tiles=no_frames, samples=self._read_sound(cast(Sound, item)))
-        video = cast(Video, item)
+        video = cast(HeardVideo, item)
         frames = self._read_frames(video)
         samples = None if video.sound is None else self._read_sound(video.sound)
         return Tiled(kind="video", tiles=frames, times=video.times, samples=samples)
@@ -154,5 +166,7 @@ class PatchReader(MediaReader):
 def _seconds_of_sound(item: Opened) -> float:
     if is_tiled(item):
         return 0.0 if item.samples is None else len(item.samples) / SAMPLING_RATE
-    sound = cast(Sound, item) if item.kind == "audio" else getattr(item, "sound", None)
+    if item.kind == "image":
+        return 0.0
+    sound = cast(Sound, item) if item.kind == "audio" else cast(HeardVideo, item).sound
     return 0.0 if sound is None else sound.seconds

@@ -36,14 +36,14 @@ def without_foreign(options: Mapping[str, Any], foreign: Mapping[str, Fixed]) ->
     for name in sorted(options.keys() & foreign.keys()):
         value = options[name]
         fixed = foreign[name]
-        if value is not fixed.value and not _is_empty(value):
+        if value is not fixed.value and not is_empty(value):
             allowed = "empty" if fixed.value is None else fixed.value
             raise ValueError(f"{name} can only be {allowed}, not {value!r:.60}: {fixed.reason}.")
     return {name: value for name, value in options.items() if name not in foreign}
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     """An empty list for each prompt is as good as none."""
     if isinstance(value, list | tuple):
-        return all(_is_empty(item) for item in value)
+        return all(is_empty(item) for item in value)
     return value is None or (isinstance(value, Mapping) and not value)

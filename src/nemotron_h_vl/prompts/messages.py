@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from nemotron_h_vl.media.images import Images
-from nemotron_h_vl.media.sounds import Sounds
 from nemotron_h_vl.media.videos import Videos
 from nemotron_h_vl.prompts.tool_results import embedded_media
 
@@ -42,7 +41,7 @@ class Chat(NamedTuple):
     messages: list[Message]
     images: list[Images]
     videos: list[Videos]
-    sounds: list[Sounds]
+    sounds: list[Any]
 
     def sources(self, kind: str) -> list[Any]:
         by_kind: dict[str, list[Any]] = {"image": self.images, "video": self.videos, "audio": self.sounds}

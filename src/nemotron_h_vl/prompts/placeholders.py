@@ -1,11 +1,10 @@
-"""Check that a prompt has as many placeholders as it has images, videos or sounds, and expand each one."""
+"""Check that a prompt has as many placeholders as it has media, and expand each one."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from nemotron_h_vl.media.images import Images, each_image
-from nemotron_h_vl.media.sounds import Sounds, each_sound, is_list_of_sounds
 from nemotron_h_vl.media.videos import Videos, each_video, is_video
 
 Item = TypeVar("Item")
@@ -14,26 +13,17 @@ Item = TypeVar("Item")
 def check_image_placeholders(prompts: Sequence[str], token: str, images: Images) -> None:
     """`images` has a list for each prompt, or is flat."""
     if isinstance(images, list | tuple) and any(_is_list_or_none(row) for row in images):
-        _check_each_prompt(prompts, token, "image", [_count(each_image(row)) for row in images])
+        check_each_prompt(prompts, token, "image", [_count(each_image(row)) for row in images])
     else:
-        _check_all_prompts(prompts, token, "image", _count(each_image(images)))
+        check_all_prompts(prompts, token, "image", _count(each_image(images)))
 
 
 def check_video_placeholders(prompts: Sequence[str], token: str, videos: Videos) -> None:
     """`videos` has a list for each prompt, or is flat. A list of frames is one video."""
     if isinstance(videos, list | tuple) and any(_is_list_or_none(row) and not is_video(row) for row in videos):
-        _check_each_prompt(prompts, token, "video", [_count(each_video(row)) for row in videos])
+        check_each_prompt(prompts, token, "video", [_count(each_video(row)) for row in videos])
     else:
-        _check_all_prompts(prompts, token, "video", _count(each_video(videos)))
-
-
-def check_sound_placeholders(prompts: Sequence[str], token: str, sounds: Sounds) -> None:
-    """`sounds` has a list for each prompt, or is flat."""
-    rows = cast(Sequence[Sounds], sounds if is_list_of_sounds(sounds) else ())
-    if any(row is None or is_list_of_sounds(row) for row in rows):
-        _check_each_prompt(prompts, token, "sound", [_count(each_sound(row)) for row in rows])
-    else:
-        _check_all_prompts(prompts, token, "sound", _count(each_sound(sounds)))
+        check_all_prompts(prompts, token, "video", _count(each_video(videos)))
 
 
 def arrange(prompts: Sequence[str], items: Mapping[str, Iterable[Item]]) -> list[list[Item]]:
@@ -58,7 +48,7 @@ def _count(items: Iterable[object]) -> int:
     return sum(1 for _ in items)
 
 
-def _check_each_prompt(prompts: Sequence[str], token: str, kind: str, counts: Sequence[int]) -> None:
+def check_each_prompt(prompts: Sequence[str], token: str, kind: str, counts: Sequence[int]) -> None:
     if len(counts) != len(prompts):
         raise ValueError(f"There are {len(prompts)} prompts but {len(counts)} lists of {kind}s. Give one list each.")
     for row, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
@@ -66,7 +56,7 @@ def _check_each_prompt(prompts: Sequence[str], token: str, kind: str, counts: Se
             raise ValueError(f"Prompt {row} has {prompt.count(token)} {token} placeholder(s) but {count} {kind}(s).")
 
 
-def _check_all_prompts(prompts: Sequence[str], token: str, kind: str, count: int) -> None:
+def check_all_prompts(prompts: Sequence[str], token: str, kind: str, count: int) -> None:
     placeholders = sum(prompt.count(token) for prompt in prompts)
     if placeholders != count:
         raise ValueError(f"The text has {placeholders} {token} placeholder(s) but {count} {kind}(s).")

@@ -1,1 +1,1 @@
-"""The Parakeet sound encoder, and the log-mel features that it reads."""
+"""Sound: reading files and arrays, log-mel features, and the Parakeet encoder."""

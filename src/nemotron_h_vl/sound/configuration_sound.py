@@ -5,8 +5,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from nemotron_h_vl.hf.configs import check_fixed, check_multiple
-from nemotron_h_vl.media.sound_files import SAMPLING_RATE
 from nemotron_h_vl.sound.features import FFT_SIZE, FRAMES_PER_TOKEN, HOP, MEL_BINS, PREEMPHASIS, WINDOW
+from nemotron_h_vl.sound.files import SAMPLING_RATE
 
 # The processor makes the features and counts the tokens without the config, so these have one supported value.
 FIXED_OPTIONS = {

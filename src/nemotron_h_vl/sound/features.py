@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
-from nemotron_h_vl.media.sound_files import SAMPLING_RATE
+from nemotron_h_vl.sound.files import SAMPLING_RATE
 
 CLIP_SAMPLES = 30 * SAMPLING_RATE
 SHORTEST_CLIP = SAMPLING_RATE // 10

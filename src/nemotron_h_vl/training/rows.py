@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from nemotron_h_vl.media.images import each_image
-from nemotron_h_vl.media.sounds import each_sound
 from nemotron_h_vl.prompts.chat_templates import Tool
 from nemotron_h_vl.prompts.messages import Message, Part, content_parts, copy_message, source_keys
+from nemotron_h_vl.sound.sources import each_sound
 
 # `messages`, and optionally `tools`, `id`, and media in `image`, `images`, `video`, `videos`, `audio` or `audios`.
 Row: TypeAlias = Mapping[str, Any]

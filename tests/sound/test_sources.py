@@ -9,7 +9,7 @@ from support import assert_close, clip, data_url
 from support.sound_samples import tone, write_sound
 
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.media.sounds import Sound, each_sound
+from nemotron_h_vl.sound.sources import Sound, each_sound
 
 MIXED = torch.from_numpy(tone(440, 1) + tone(1000, 1)) / 2
 INNER = slice(500, 15_500)  # a resampler's filter rings at the ends

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nemotron_h_vl.media.files import FileSource, MediaFile, is_file_source
 from nemotron_h_vl.media.limits import Limits, positive_integer
-from nemotron_h_vl.media.sound_files import SAMPLING_RATE, SoundFile, resample
 from nemotron_h_vl.media.tiled import Kind, Tiled
+from nemotron_h_vl.sound.files import SAMPLING_RATE, SoundFile, resample
 
 MAX_CHANNELS = 8
 RATES = range(1_000, 768_001)  # in Hz. A rate outside them is a mistake, such as kHz
