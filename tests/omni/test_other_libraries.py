@@ -44,6 +44,7 @@ def test_speculative_decoding_gives_the_greedy_tokens(model, own_model, processo
     assert model.generate(**inputs, max_new_tokens=5, assistant_model=own_model).tolist() == want
 
 
+@pytest.mark.filterwarnings("ignore:.*experts have to run in torch")
 def test_a_gpu_takes_media_from_the_host_and_gives_the_cpus_tokens(model, own_model, processor, cuda):
     inputs = chat_inputs(processor, CHAT)
     want = model.generate(**inputs, max_new_tokens=4).tolist()
