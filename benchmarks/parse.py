@@ -12,19 +12,16 @@ import time
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, models
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
 from transformers.utils import ModelOutput
 
 from benchmarks.common.generation import Stopwatch
-from benchmarks.common.inputs import A4, PARSE_PROMPT, photograph
+from benchmarks.common.inputs import A4, DPI, PARSE_PROMPT, pdf_of, photograph
 from benchmarks.common.measure import CPU, describe, in_new_process, medians, peak_bytes
-from benchmarks.common.models import random_parse
-from nemotron_h_vl import NemotronParseImageProcessor, NemotronParseProcessor, RadioMBartPrefixForCausalLM
+from benchmarks.common.models import parse_processor, random_parse
+from nemotron_h_vl import NemotronParseImageProcessor, RadioMBartPrefixForCausalLM
 from nemotron_h_vl.cli.main import main as run_command
 
-DPI = 150
 TOKENS = 200
 REPEATS = 9
 WRONG_DRAFTS = 0.1
@@ -35,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=torch.device, default="cpu", help="for speculative; the command picks its own")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--dpi", type=int, default=DPI, help="for pages")
+    parser.add_argument("--pages", type=int, nargs="+", default=[1, 10], help="for pages: a PDF of each length")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -42,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     if args.part == "speculative":
         compare_decoding(args.device, args.dtype)
     else:
-        time_pages(args.dtype, args.dpi)
+        time_pages(args.dtype, args.dpi, args.pages)
 
 
 def build(device: torch.device, dtype: str) -> RadioMBartPrefixForCausalLM:
@@ -97,29 +95,25 @@ def fit_draft_head(model: RadioMBartPrefixForCausalLM, inputs: dict[str, Tensor]
     decoder.extra_heads[0].weight.copy_(solution.T)
 
 
-def time_pages(dtype: str, dpi: int) -> None:
+def time_pages(dtype: str, dpi: int, counts: list[int]) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         in_new_process(save_checkpoint, folder / "model")
-        for count in (1, 10):
+        for count in counts:
             seconds, peak = in_new_process(parse_pdf, folder, count, dtype, dpi)
             print(f"{count} page(s) of {TOKENS} tokens: {seconds:.0f} s, {peak / 1e9:.2f} GB of RAM", flush=True)
 
 
 def save_checkpoint(folder: Path) -> None:
     model = build(CPU, "float32")
-    vocabulary = {f"w{index}": index for index in range(model.config.vocab_size)}
-    words = Tokenizer(models.WordLevel(vocabulary, "w3"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", eos_token="w2")
     model.save_pretrained(folder)
-    NemotronParseProcessor(NemotronParseImageProcessor(), tokenizer).save_pretrained(folder)
+    parse_processor(model.config.vocab_size).save_pretrained(folder)
 
 
 def parse_pdf(folder: Path, count: int, dtype: str, dpi: int) -> tuple[float, int]:
     """The command's seconds and peak memory."""
-    page = photograph().resize(A4)
     pdf = folder / f"{count}.pdf"
-    page.save(pdf, save_all=True, append_images=[page] * (count - 1), resolution=DPI)
+    pdf.write_bytes(pdf_of([photograph().resize(A4)] * count))
     flags = [f"--model={folder / 'model'}", f"--output={folder}", f"--dtype={dtype}", f"--dpi={dpi}"]
     start = time.perf_counter()
     status = run_command(["parse", str(pdf), *flags])

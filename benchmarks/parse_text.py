@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from benchmarks.common.generation import Stopwatch
-from benchmarks.common.inputs import A4, PARSE_PROMPT
+from benchmarks.common.inputs import A4
 from benchmarks.common.measure import CPU, describe
 from benchmarks.common.models import SMALL_VISION_ENCODER, random_parse
 from benchmarks.common.replayed_pages import ORDERS, X_TOKENS, Y_TOKENS, replayed_pages, train_tokenizer
@@ -30,15 +30,16 @@ from nemotron_h_vl.parse.generation import DRAFT_TOKENS_ON_CPU, DRAFT_TOKENS_ON_
 
 WRONG_GUESSES = 0.1
 A4_ROWS = 2201
+PROMPT = [2, 0]
 TINY_DECODER = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 1, "self_attention_kv_heads": 1}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("part", choices=("steps", "time"))
     parser.add_argument("--tokenizer", help="a folder with Parse's; default: one that is trained on the pages")
-    parser.add_argument("--pages", type=int, default=12, help="for steps, spread over the docs; default: %(default)s")
-    parser.add_argument("--tokens", type=int, default=200, help="for time; default: %(default)s")
-    parser.add_argument("--repeats", type=int, default=5, help="for time; default: %(default)s")
+    parser.add_argument("--pages", type=int, default=6, help="for steps, spread over the docs; default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=150, help="for time; default: %(default)s")
+    parser.add_argument("--repeats", type=int, default=2, help="for time; default: %(default)s")
     parser.add_argument("--device", type=torch.device, default="cpu", help="for time")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for time")
 
@@ -55,7 +56,7 @@ class Replay:
         self.model._guess_next_token = self.guess
         self.coordinates = set(coordinates)
         page = NemotronParseImageProcessor()(Image.new("RGB", (64, 16)), return_tensors="pt").to(device)
-        self.inputs = {"input_ids": torch.tensor([PARSE_PROMPT], device=device), **page}
+        self.inputs = {"input_ids": torch.tensor([PROMPT], device=device), **page}
 
     def __call__(self, answer: list[int], **options: Any) -> tuple[DraftStats, float]:
         """Also gives the seconds for a token."""
@@ -71,12 +72,12 @@ class Replay:
             streamer=stopwatch,
             return_dict_in_generate=True,
         )
-        if output.sequences[0, len(PARSE_PROMPT) :].tolist() != answer:
+        if output.sequences[0, len(PROMPT) :].tolist() != answer:
             raise RuntimeError("generate did not return the tokens that the logits processor chose.")
         return output.draft_stats or DraftStats(), stopwatch.seconds_a_token(len(answer))
 
     def choose(self, ids: Tensor, scores: Tensor) -> Tensor:
-        self.position = ids.shape[1] - len(PARSE_PROMPT)
+        self.position = ids.shape[1] - len(PROMPT)
         scores[:, self.answer[self.position]] += 1e4
         return scores
 
@@ -94,7 +95,11 @@ def run(args: argparse.Namespace) -> None:
     wrong_texts = texts[len(texts) // 2 :] + texts[: len(texts) // 2]  # of another page of the same docs
 
     if args.part == "steps":
-        replay = Replay(CPU, "float32", 1, coordinates, decoder=TINY_DECODER)
+        sizes = {
+            "decoder": TINY_DECODER | {"vocab_size": len(tokenizer)},
+            "class_token_start_idx": max(coordinates) + 1,
+        }
+        replay = Replay(CPU, "float32", 1, coordinates, **sizes)
         chosen = random.Random(0).sample(range(len(pages) // len(ORDERS)), max(args.pages // len(ORDERS), 1))
         numbers = {order: [len(ORDERS) * group + index for group in chosen] for index, order in enumerate(ORDERS)}
         count_steps(replay, numbers, answers, texts, wrong_texts)
@@ -114,7 +119,6 @@ def count_steps(
     """`numbers` are those of the pages for each order of the lines."""
     ways = {
         "the head alone": (None, None),
-        "text, 2 ahead": (texts, 2),
         f"text, {DRAFT_TOKENS_ON_CPU} ahead": (texts, DRAFT_TOKENS_ON_CPU),
         f"text, {DRAFT_TOKENS_ON_GPU} ahead": (texts, DRAFT_TOKENS_ON_GPU),
         "a wrong text": (wrong_texts, DRAFT_TOKENS_ON_CPU),

@@ -1,5 +1,6 @@
 """Prompts, pictures and pages."""
 
+import io
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ FIRST_PLAIN_ID = 1000
 LAST_PLAIN_ID = 8000
 THIRTEEN_TILES = (568, 426)  # 4:3, so twelve and a thumbnail
 QUESTION = "What is in the picture?"
-A4 = (1240, 1754)  # at 150 dpi
+DPI = 150
+A4 = (1240, 1754)  # at that resolution
 PARSE_PROMPT = [2, 0, 50004, 50008, 50001, 50009]
 
 
@@ -28,6 +30,12 @@ def photograph() -> Image.Image:
     from sklearn.datasets import load_sample_image
 
     return ImageOps.fit(Image.fromarray(load_sample_image("china.jpg")), THIRTEEN_TILES)
+
+
+def pdf_of(scans: list[Image.Image]) -> bytes:
+    file = io.BytesIO()
+    scans[0].save(file, "PDF", save_all=True, append_images=scans[1:], resolution=DPI)
+    return file.getvalue()
 
 
 def image_inputs(

@@ -4,7 +4,9 @@ import argparse
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.common.measure import describe
 from nemotron_h_vl import (
@@ -13,6 +15,8 @@ from nemotron_h_vl import (
     NemotronNanoVLV2ImageProcessor,
     NemotronNanoVLV2Processor,
     NemotronParseConfig,
+    NemotronParseImageProcessor,
+    NemotronParseProcessor,
     RadioMBartPrefixForCausalLM,
     register,
 )
@@ -74,6 +78,13 @@ def random_parse(device: torch.device, dtype: torch.dtype | str, **sizes: Any) -
     config = NemotronParseConfig(**sizes)
     with device:
         return RadioMBartPrefixForCausalLM._from_config(config, dtype=dtype).eval()
+
+
+def parse_processor(vocab_size: int) -> NemotronParseProcessor:
+    """Its tokens are the words w0, w1 and so on."""
+    words = Tokenizer(WordLevel({f"w{index}": index for index in range(vocab_size)}, "w3"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", eos_token="w2")
+    return NemotronParseProcessor(NemotronParseImageProcessor(), tokenizer)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, layers: str = SLICE, dtype: str | None = None) -> None:

@@ -51,6 +51,7 @@ EARLY_STAGES = [
         gigabytes=31,
     ),
     Stage("parse", [step("parse.measure")], seconds=120, gigabytes=6),
+    Stage("documents", [step("documents.measure")], seconds=180, gigabytes=14),
     Stage("batch", [step("decoding.many_rows")], seconds=150, gigabytes=52),
     Stage("profile", [step("profile.measure")], seconds=120, gigabytes=31),
     Stage("graph-float32", [step("graph.compare_with_eager", "float32")], seconds=150),

@@ -50,6 +50,8 @@ class Workload:
     parse_sizes: dict[str, Any]
     tile_size: int
     page_size: tuple[int, int]
+    page_tokens: int
+    batch_pages: int
     context: int  # tokens
     long_context: int
     training_tokens: int
@@ -110,6 +112,8 @@ FULL = Workload(
     parse_sizes={},
     tile_size=512,
     page_size=A4,
+    page_tokens=2000,
+    batch_pages=32,
     context=3400,
     long_context=131_000,
     training_tokens=2048,
@@ -131,6 +135,8 @@ REHEARSAL = Workload(
     parse_sizes={"encoder": SMALL_VISION_ENCODER, "decoder": TINY_PARSE_DECODER},
     tile_size=64,
     page_size=(128, 96),
+    page_tokens=4,
+    batch_pages=2,
     context=40,
     long_context=300,
     training_tokens=32,

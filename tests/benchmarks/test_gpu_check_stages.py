@@ -35,7 +35,7 @@ def path_without(packages, tmp_path):
 
 @pytest.mark.slow
 def test_a_rehearsal_runs_every_stage_without_the_test_extras(gpu_check, tmp_path):
-    path = path_without(sorted({*OFTEN_ABSENT} - {"peft"}), tmp_path)
+    path = path_without(sorted({*OFTEN_ABSENT} - {"peft", "pylatexenc", "pypdfium2"}), tmp_path)
     done = run_python("-m", "benchmarks", "gpu-check", "--out=out", "--rehearse", cwd=tmp_path, PYTHONPATH=path)
     records = [json.loads(line) for line in (tmp_path / "out" / "results.jsonl").read_text().splitlines()]
     statuses = {record["stage"]: record["status"] for record in records if record["kind"] == "end"}

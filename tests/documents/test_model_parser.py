@@ -141,7 +141,7 @@ def test_a_pdfs_text_saves_steps(model, processor, tmp_path, monkeypatch, option
     steps = count_calls(model.decoder)
     parser = ModelParser(model, processor, **options)
     assert pages_of(parser, pdf)[0].output == output
-    assert len(steps) <= 22 if uses_text else len(steps) == len(SENTENCE) + 6
+    assert len(steps) <= 20 if uses_text else len(steps) == len(SENTENCE) + 6
     assert ((parser.tokens_per_step or 1) > 3) == uses_text
 
 

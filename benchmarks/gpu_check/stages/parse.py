@@ -35,6 +35,7 @@ def measure(job: Job) -> None:
 
     measure_speculative(job, model, page, steps, guesses_right=True)
     measure_speculative(job, model, page, steps, guesses_right=False)
+    measure_text_drafts(job, model, page, steps)
     pages = work.page_inputs([work.page_size] * BATCH)
     report(f"Parse, {BATCH} pages", BATCH, work.seconds_a_step(model, pages, steps, **work.default_path))
 
@@ -52,6 +53,16 @@ def measure_speculative(
     job.figure(name, 1 / seconds, "tokens/s")
     job.figure(f"{name}: draft tokens accepted", 100 * output.draft_stats.acceptance_rate, "%")
     check_against_eager(job, f"{name}, equals eager", model, page, use_mtp=True)
+
+
+def measure_text_drafts(job: Job, model: RadioMBartPrefixForCausalLM, page: Inputs, steps: int) -> None:
+    """With the model's own answer as the text, which is the most that one can give."""
+    work = workload_of(job)
+    options = {**work.default_path, "use_mtp": False}
+    answer = model.generate(**page, **options, max_new_tokens=2 * steps)[0, page["input_ids"].shape[1] :]
+    seconds = work.seconds_a_step(model, page, steps, **options, draft_ids=answer)
+    job.figure("Parse with drafts from a right text", 1 / seconds, "tokens/s")
+    check_against_eager(job, "Parse with drafts from a text equals eager", model, page, use_mtp=False, draft_ids=answer)
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ PUBLISHED_SETTINGS = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced
 # Where the draft head was measured to be faster; see docs/benchmarks.md.
 SPECULATES_BY_DEFAULT = {("cpu", torch.float32)}
 # The most draft tokens in a step. On a CPU, arithmetic limits a wider step, and on a GPU it costs next to nothing.
-DRAFT_TOKENS_ON_CPU = 5
+DRAFT_TOKENS_ON_CPU = 7
 DRAFT_TOKENS_ON_GPU = 11
 
 
