@@ -170,6 +170,7 @@ def test_rows_of_another_job_and_other_files_are_left_alone(batch):
     write_pictures(1)
     batch("What?", "in")
     before = OUTPUT.read_bytes()
+    assert "'in' is not a question" in batch("in", "in", status=1)
     assert "another question, 'What?'" in batch("Why?", "in", status=1)
     assert "this run has demo" in batch("What?", "in", "--model=demo", status=1)
     assert "other flags" in batch("What?", "in", "--system=Be brief.", status=1)
@@ -224,6 +225,7 @@ def test_a_file_of_chats(batch, calls, alone, encoding):
     lines = [json.dumps({"id": name, **chat}, ensure_ascii=False) for name, chat in chats.items()]
     faults = {
         "{": "column 2",
+        "[" * 100_000: "nested too deeply",
         lines[0]: "Line 1 has the same id",
         '{"messages": [{"role": "user", "content": 5}]}': "malformed",
         '{"messages": [{"role": "robot", "content": ""}]}': "Unknown role",

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 from PIL import ExifTags, Image
-from support import clip
+from support import clip, picture
 from support.drawn_pages import grey_pdf
+from support.serving import serving
 from support.video_samples import write_video
 
 from nemotron_h_vl.cli.batch_server import read_reply
@@ -100,6 +101,23 @@ def test_a_server_that_goes_down_stops_the_run_and_the_same_command_goes_on(serv
     assert (len(served.bodies), sorted(row["answer"] for row in rows())) == (6, ["10", "20", "30", "40"])
     served.root = "other weights"
     assert served.batch("a.pdf") == 1
+
+
+def test_our_own_server_gives_the_rows_of_a_local_run(published, model, processor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture(0, 200, 64).save("a.jpg")
+    grey_pdf(Path("a.pdf"), 10)
+    write_video(Path("a.mp4"), list(clip(0, 64, 64, 4)))
+    Path("schema.json").write_text('{"enum": ["yes", "no"]}')
+    reasoning = ["--thinking-budget=3", "--temperature=0", "--schema=schema.json", "--max-new-tokens=30"]
+
+    def replies(*arguments):
+        assert main(["batch", "What?", *arguments, "--output=out.jsonl", "--overwrite"]) == 0
+        return {row["source"]: row | {"model": None, "settings": None} for row in rows()}
+
+    with serving(model, processor) as server:
+        for job in (["a.jpg", "a.pdf", "--max-num-tiles=2", *reasoning], ["a.mp4", "--max-new-tokens=4"]):
+            assert replies(*job, f"--server={server.url}") == replies(*job, f"--model={published}")
 
 
 def test_the_request_has_the_flags(served):

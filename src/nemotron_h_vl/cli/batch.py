@@ -76,7 +76,7 @@ def run(args: Namespace, options: Options) -> None:
 def _list_tasks(files: list[str], limits: Limits, args: Namespace) -> dict[Key, Task]:
     choice = PageChoice(args, allows_shorter=True)
     maker = TaskMaker(args.question, choice, limits)
-    tasks = {}
+    tasks: dict[Key, Task] = {}
     for name in tqdm(files, "Opening", unit="file", file=sys.stderr, delay=1, leave=False):
         tasks |= {key_of(task.place): task for task in maker.tasks_of(name)}
     if all(task.error is None for task in tasks.values()):  # a file that did not open may be the PDF

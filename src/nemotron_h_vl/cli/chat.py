@@ -17,6 +17,7 @@ from nemotron_h_vl.cli.chats import list_media
 from nemotron_h_vl.cli.models import LESS_INPUT, ChatModel
 from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error
 from nemotron_h_vl.cli.pages import PageChoice
+from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.cli.printing import CUT_OFF, print_reply
 from nemotron_h_vl.cli.saved_chats import load_chat, save_chat
 from nemotron_h_vl.cli.typed_lines import file_names, is_dragged_file, read_lines
@@ -54,6 +55,8 @@ class Chat:
         self.conversation = Conversation(model, self.processor, **options)
 
     def read(self, names: list[str]) -> list[Decoded]:
+        if STDIN in names:
+            raise ValueError("chat reads its messages from stdin, so a file cannot come from there.")
         attached = attach(names, self.processor, self.options, PageChoice(self.args))
         if self.chosen.checkpoint.device == "cpu":
             warn_of_wait(attached)

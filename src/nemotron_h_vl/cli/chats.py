@@ -71,11 +71,11 @@ def _read_message(given: Message, folder: Path, limits: Limits) -> Message:
 
 
 def _read_part(given: Part, folder: Path, limits: Limits) -> Part:
-    (message,), *sources_by_kind = read_chat([{"role": "user", "content": [given]}], MEDIA_OPTIONS)
-    part: Part = message["content"][0]
+    chat = read_chat([{"role": "user", "content": [given]}], MEDIA_OPTIONS)
+    part: Part = chat.messages[0]["content"][0]
     if _is_text(part):
         return part
-    source = next((source for sources in sources_by_kind for source in sources), None)
+    source = next(iter(chat.sources(part["type"])), None)
     if not isinstance(source, str):
         raise ValueError(f"Each {part['type']} must be one file, named by a path or a URL.")
     if not URL.match(source):

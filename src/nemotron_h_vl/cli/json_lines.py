@@ -30,6 +30,8 @@ def parse_line(line: str, place: str) -> JsonObject:
         value = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"{place}: {error.msg} at column {error.colno}.") from error
+    except RecursionError as error:
+        raise ValueError(f"{place}: the JSON is nested too deeply.") from error
     if not isinstance(value, dict):
         raise ValueError(f"{place}: each line must be one JSON object.")
     return value

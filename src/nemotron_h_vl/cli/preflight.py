@@ -1,7 +1,7 @@
 """What a command can check and read before it imports torch, which takes seconds."""
 
 # Not pathlib, which raises on a name that is as long as a question or a data URL.
-# ruff: noqa: PTH113, PTH116
+# ruff: noqa: PTH110, PTH113, PTH116
 
 import json
 import os
@@ -77,5 +77,6 @@ def _read_question() -> str:
 
 def _check_question(text: str, command: str) -> None:
     """Someone who leaves out the question puts a file's name in its place."""
-    if not text.strip() or os.path.isfile(text):
+    is_name = os.path.exists(text) if command == "batch" else os.path.isfile(text)
+    if not text.strip() or is_name:
         raise ValueError(f'{text!r} is not a question. Write: nemotron-h-vl {command} "QUESTION" FILE...')
