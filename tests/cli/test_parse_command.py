@@ -11,51 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, TiffImagePlugin
-from support.drawn_pages import answer, grey_page, grey_pdf, grey_server, write_pdf
+from support.drawn_pages import answer, grey_page, grey_pdf, write_pdf
+from support.parse_command import failing, greys, listing, saved
 
 from nemotron_h_vl.cli.main import main
-from nemotron_h_vl.documents import Document, ServerParser, draw_boxes
+from nemotron_h_vl.documents import ServerParser, draw_boxes
 from nemotron_h_vl.documents.page_files import PageFile
 
 PROMPT = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 ENCRYPTION = f"/Encrypt<</Filter/Standard/V 1/R 2/P -4/O<{'11' * 32}>/U<{'22' * 32}>>>/ID[<00><00>]"
-
-
-@pytest.fixture
-def vllm():
-    with grey_server() as server:
-        yield server
-
-
-@pytest.fixture
-def parse(vllm, tmp_path, monkeypatch, capsys):
-    """Runs the command in `tmp_path`, where a.pdf has the greys 10, 20 and 30. Gives the status and the pages sent."""
-    monkeypatch.chdir(tmp_path)
-    grey_pdf(Path("a.pdf"), 10, 20, 30)
-
-    def run(*words):
-        vllm.seen.clear()
-        status = main(["parse", f"--server={vllm.url}", "--retries=0", *words])
-        run.errors = capsys.readouterr().err
-        return status, sorted(vllm.seen)
-
-    return run
-
-
-def greys(*levels):
-    return "\n".join(f"grey {level}\n" for level in levels)
-
-
-def saved(name):
-    return Document.from_json(Path(name).read_bytes())
-
-
-def listing(folder="."):
-    return sorted(path.name for path in Path(folder).glob("[!.]*"))
-
-
-def failing(*levels):
-    return lambda level: answer("Out of memory", status=500) if level in levels else None
 
 
 def test_every_format_and_the_request(parse, vllm):

@@ -14,6 +14,7 @@ Font = Any  # PDFium's handle
 XFA_NOTICE = "If this message is not eventually replaced"  # Adobe's wording, under "Please wait..."
 XFA_ADVICE = "Open it in Adobe Reader, print it to a PDF, and parse that."
 INVISIBLE = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)  # such as a scan's OCR layer
+FLAT = 0.005  # the box of a character without a glyph is a line
 IDEOGRAPH = 0x4E00  # "one", which fonts for Chinese, Japanese and Korean all have
 
 
@@ -97,8 +98,9 @@ def _is_lost(text_page: pypdfium2.PdfTextPage, index: int) -> bool:
     code = raw.FPDFText_GetUnicode(text_page, index)
     if not 0x7F < code <= 0x10FFFF or not chr(code).isalnum():
         return False
-    _, bottom, _, top = text_page.get_charbox(index)
-    return bool(top - bottom < 0.01)
+    left, bottom, right, top = text_page.get_charbox(index)
+    short_side, long_side = sorted([right - left, top - bottom])
+    return bool(short_side <= FLAT * long_side)
 
 
 def _lacks_ideographs(font: Font) -> bool:
