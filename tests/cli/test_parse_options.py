@@ -1,10 +1,14 @@
 """What `parse` makes of an answer: empty pages, pictures, the second pass and the flags for what is written."""
 
+import json
+import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from support import ROOT
 from support.drawn_pages import answer, block, grey_pdf, tabular
 from support.parse_command import failing, listing, saved
 
@@ -128,3 +132,18 @@ def test_a_failed_second_pass_keeps_the_first_for_the_next_run(parse, vllm, scan
     assert parse("my scan.png", "--second-pass") == (1, [1, 2])
     vllm.on_page = failing()
     assert parse("my scan.png", "--second-pass") == (0, [2])
+
+
+def test_the_example_writes_the_files_that_two_benchmarks_score(parse, vllm, monkeypatch):
+    Path("pdfs/table").mkdir(parents=True)
+    grey_pdf(Path("pdfs/table/v1.2.pdf"), 1, 2)
+    vllm.on_page = lambda level: answer(block("top", "Page-header") + block(tabular(f"{level}"), "Table"))
+    parse("pdfs", "--output=parsed", "--format=json")
+    for benchmark in ("olmocr", "parsebench"):
+        monkeypatch.setattr(sys, "argv", ["", benchmark, "parsed", "scored"])
+        runpy.run_path(str(ROOT / "examples" / "benchmark_files.py"), run_name="__main__")
+    assert listing("scored/table") == ["v1.2.result.json", "v1.2_pg1_repeat1.md", "v1.2_pg2_repeat1.md"]
+    table = "<table>\n<tr><td>2</td></tr>\n</table>\n"
+    assert Path("scored/table/v1.2_pg2_repeat1.md").read_text() == table
+    output = json.loads(Path("scored/table/v1.2.result.json").read_text())["output"]
+    assert (output["example_id"], output["pages"][1]) == ("table/v1.2", {"page_index": 1, "markdown": f"top\n\n{table}"})
