@@ -45,7 +45,7 @@ def test_a_folder_is_mirrored_and_a_second_run_reads_what_is_new_or_changed(pars
     Path("in/._a.pdf").write_text("a resource fork")
     Path("in/notes.docx").write_text("a")
     assert parse("in", "--output=out") == (0, [1, 2, 3])
-    assert "Skipping 1 in in, such as in/notes.docx" in parse.errors
+    assert "Skipping in/notes.docx: " in parse.errors
     wanted = {"a.pdf.md": greys(1, 2), "2024/día 1/B.PDF.md": greys(3)}
     assert tree("out") == wanted
 

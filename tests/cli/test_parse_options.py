@@ -146,4 +146,7 @@ def test_the_example_writes_the_files_that_two_benchmarks_score(parse, vllm, mon
     table = "<table>\n<tr><td>2</td></tr>\n</table>\n"
     assert Path("scored/table/v1.2_pg2_repeat1.md").read_text() == table
     output = json.loads(Path("scored/table/v1.2.result.json").read_text())["output"]
-    assert (output["example_id"], output["pages"][1]) == ("table/v1.2", {"page_index": 1, "markdown": f"top\n\n{table}"})
+    assert (output["example_id"], output["pages"][1]) == (
+        "table/v1.2",
+        {"page_index": 1, "markdown": f"top\n\n{table}"},
+    )

@@ -84,7 +84,8 @@ def _walk(folder: Path, errors: list[OSError]) -> list[Path]:
             else:
                 skipped.append(path)
     if skipped:
-        report(f"Skipping {len(skipped)} in {folder}, such as {skipped[0]}: not a PDF or an image, or a linked folder")
+        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+        report(f"Skipping {skipped[0]}{more}: only PDFs and images are read, and links to folders are not followed")
     return found
 
 

@@ -140,11 +140,11 @@ class Job:
 
     def _objection_to_replacing(self, old: Recipe) -> str | None:
         new = self.recipe
-        if old.input != new.input and (old.origin != new.origin or not new.origin):
-            return f"was made from another file, {old.origin}"
-        has_changed = old.input != new.input and bool(old.reader) == bool(new.reader)
-        if has_changed:
-            return None
+        if old.input != new.input:
+            if old.origin != new.origin or not new.origin:
+                return f"was made from another file, {old.origin}"
+            if bool(old.reader) == bool(new.reader):  # the file has changed; otherwise one is the other's JSON
+                return None
         if old.reader and new.reader and old.reader != new.reader:
             return "was read by another model, or with other settings"
         if not set(old.numbers) <= set(new.numbers):

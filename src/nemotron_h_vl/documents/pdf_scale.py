@@ -1,5 +1,6 @@
 """The resolution at which a PDF's page is drawn, if the user names none."""
 
+import ctypes
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -60,7 +61,9 @@ def _small_print_dpi(page: pypdfium2.PdfPage) -> float:
     """What makes half of the page's runs of text legible."""
     runs = []
     for text in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
-        points = abs(text.get_font_size()) * math.sqrt(_area_scale(text))
+        font_size = ctypes.c_float()
+        raw.FPDFTextObj_GetFontSize(text, font_size)
+        points = abs(font_size.value) * math.sqrt(_area_scale(text))
         if points:
             runs.append(Weighted(SMALL_PRINT / points * POINTS_PER_INCH, 1))
     return _highest_reached_by(runs, len(runs) / 2)
