@@ -112,7 +112,7 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
 
 def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
     if args.server is None:
-        misplaced = SERVER_FLAGS
+        misplaced: tuple[str, ...] = SERVER_FLAGS
         complaint = "needs --server"
     else:
         misplaced = LOCAL_FLAGS

@@ -104,7 +104,7 @@ class NemotronParseProcessor(SavesCode, ProcessorMixin):
     ) -> list[str]:
         """For pipelines. Boxes and classes are special tokens too, but they are the answer, so they always stay."""
         if skip_special_tokens:
-            added = self.tokenizer.get_added_vocab()  # type: ignore[attr-defined]
+            added = self.tokenizer.get_added_vocab()
             controls = {index for token, index in added.items() if CONTROL_TOKEN.fullmatch(token)}
             generated_outputs = [
                 [index for index in map(int, row) if index not in controls] for row in generated_outputs
