@@ -29,7 +29,19 @@ from transformers import (
 import nemotron_h_vl
 
 PUBLISHED = "nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "path", "url")
+MEDIA_KEYS = (
+    "image",
+    "images",
+    "image_url",
+    "video",
+    "videos",
+    "video_url",
+    "audio",
+    "audios",
+    "audio_url",
+    "path",
+    "url",
+)
 MAY_CHANGE = ("output", "save_steps", "max_length")  # when a run is resumed
 MOST_HELD_OUT = 500
 IGNORED_LABEL = -100
@@ -71,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def resolve_paths(folder: Path, value: Any) -> Any:
-    """A row, a message or a media part, with each relative path to an image or video read from `folder`."""
+    """A row, a message or a media part, with each relative path to an image, video or sound read from `folder`."""
     if isinstance(value, list):
         return [resolve_paths(folder, each) for each in value]
     if isinstance(value, str) and not value.startswith(("http://", "https://", "data:", "file:")):
@@ -198,7 +210,7 @@ def training_arguments(args: argparse.Namespace) -> TrainingArguments:
 
 
 def load_model(args: argparse.Namespace) -> tuple[PreTrainedModel | PeftModel | PeftMixedModel, ProcessorMixin]:
-    nemotron_h_vl.register()
+    nemotron_h_vl.register(super_vl=True)
     name = nemotron_h_vl.demo.CHECKPOINT if args.model == "demo" else args.model
     overrides = {"for_vllm": True} if args.for_vllm else {}  # otherwise as the checkpoint has it
     processor = AutoProcessor.from_pretrained(name, max_num_tiles=args.max_num_tiles, **overrides)
@@ -208,6 +220,8 @@ def load_model(args: argparse.Namespace) -> tuple[PreTrainedModel | PeftModel | 
     if args.full:
         return model, processor
     adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules=nemotron_h_vl.LORA_TARGETS)
+    if hasattr(model, "sound_encoder"):  # Omni's encoder and Super VL's draft head have layers of the same names
+        adapters.exclude_modules = r"(sound_encoder|language_model\.mtp)\..*"
     return get_peft_model(model, adapters), processor
 
 

@@ -15,9 +15,12 @@ from nemotron_h_vl import (
     NemotronH_Nano_Omni_Reasoning_V3_Config,
     NemotronH_Omni_Reasoning_V3,
     NemotronH_Omni_Reasoning_V3_Config,
+    register,
 )
 from nemotron_h_vl.cli.main import main
 from nemotron_h_vl.hf.flat_modules import flatten
+from nemotron_h_vl.hf.private import unregister
+from nemotron_h_vl.multimodal.configuration_multimodal import MODEL_AUTO_CLASSES
 
 PROBE = """
 import sys, json, numpy, transformers as T
@@ -83,11 +86,19 @@ def test_other_models_carry_none_of_this_code(entry):
 
 
 def test_super_vl_replaces_a_class_of_transformers_only_when_asked(super_folder, request):
+    unregister(NemotronH_Omni_Reasoning_V3_Config, MODEL_AUTO_CLASSES)  # as a command may have left it
+    register()
     if "nemotron_h_omni" in transformers.CONFIG_MAPPING:
         assert type(AutoConfig.from_pretrained(super_folder)).__module__.startswith("transformers.")
     assert NemotronH_Omni_Reasoning_V3.from_pretrained(super_folder).config.llm_config.moe_latent_size == 32
     request.getfixturevalue("super_vl")
     assert type(AutoConfig.from_pretrained(super_folder)) is NemotronH_Omni_Reasoning_V3_Config
+
+
+def test_super_vls_encoder_is_also_described_in_the_terms_that_vllm_reads():
+    args = NemotronH_Omni_Reasoning_V3_Config().to_dict()["vision_config"]["args"]
+    assert (args["model"], args["min_num_patches"], args["max_num_patches"]) == ("vit_huge_patch16_224", 1024, 13312)
+    assert (len({teacher["name"] for teacher in args["teachers"]}), args["cpe_num_registers"]) == (3, 7)
 
 
 def test_the_names_that_transformers_saves_are_read():

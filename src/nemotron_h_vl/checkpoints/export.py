@@ -113,7 +113,7 @@ def _behave_as_vllm(config: MultimodalConfig, processor: MultimodalProcessor) ->
 
 def _warn_of_differences(config: MultimodalConfig, processor: MultimodalProcessor) -> None:
     vision = config.vision_config
-    if vision.args and VIT_SIZES.get(vision.args.get("model", "")) != vision.sizes:
+    if VIT_SIZES.get(vision.args.get("model", "")) != vision.sizes:
         known = ", ".join(VIT_SIZES)
         warnings.warn(f"vLLM cannot serve this vision encoder: it knows only the sizes of {known}.", stacklevel=2)
     for name, fixed in FIXED_IN_VLLM.items():

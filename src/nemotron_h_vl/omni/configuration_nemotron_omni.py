@@ -9,7 +9,7 @@ from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
 from nemotron_h_vl.multimodal.configuration_multimodal import MODEL_AUTO_CLASSES, MultimodalConfig
 from nemotron_h_vl.omni.grids import FRAMES_PER_PAIR, MERGE_SIZE
 from nemotron_h_vl.omni.published_sizes import NANO_OMNI, SUPER_VL
-from nemotron_h_vl.radio.configuration_radio import RADIOConfig
+from nemotron_h_vl.radio.configuration_radio import VIT_SIZES, RADIOConfig
 from nemotron_h_vl.sound.configuration_sound import SoundConfig
 
 FIXED_OPTIONS = {"downsample_ratio": 1 / MERGE_SIZE, "video_temporal_patch_size": FRAMES_PER_PAIR}
@@ -18,8 +18,10 @@ FIXED_VISION_OPTIONS = {
     "video_temporal_patch_size": FRAMES_PER_PAIR,
     "separate_video_embedder": True,
     "num_channels": 3,
+    "layer_norm_eps": 1e-6,
     "use_swiglu_ffn": False,
 }
+IMAGE_SIZES = ("min_num_patches", "max_num_patches")
 # What transformers' own class saves, and the published name for it.
 OTHER_NAMES = {
     "text_config": "llm_config",
@@ -43,30 +45,34 @@ class OmniVisionConfig(RADIOConfig):
     align_corners: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.args is None and "num_cls_tokens" in kwargs:
-            self.args = {}
         if self.intermediate_size is None and self.hidden_size is not None:
             self.intermediate_size = int(self.hidden_size * kwargs.get("mlp_ratio", 4))
+        if self.args is None and "num_cls_tokens" in kwargs:
+            self.args = self._args_from(kwargs)
         super().__post_init__(**kwargs)
         check_fixed(self, FIXED_VISION_OPTIONS)
 
-    @property
-    def position_grid(self) -> int:
-        if self.args:
-            return super().position_grid
-        return int(getattr(self, "max_img_size", 2048)) // self.patch_size
-
-    @property
-    def num_prefix_tokens(self) -> int:
-        if self.args:
-            return super().num_prefix_tokens
-        return int(self.num_cls_tokens + getattr(self, "num_registers", 0))
+    def _args_from(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """The same encoder in Nano Omni's terms, which are the only ones that vLLM reads."""
+        in_summary = stated.get("summary_idxs") or ()
+        classes = range(stated["num_cls_tokens"])
+        args = {
+            "cpe_max_size": stated.get("max_img_size", 2048),
+            "cpe_num_registers": stated.get("num_registers", 0),
+            "cls_token_per_teacher": True,
+            "teachers": [{"name": f"teacher_{index}", "use_summary": index in in_summary} for index in classes],
+        }
+        args |= {name: stated[name] for name in IMAGE_SIZES if name in stated}
+        for name, sizes in VIT_SIZES.items():
+            if sizes._asdict() == self._explicit_sizes():
+                args["model"] = name
+        return args
 
     def to_dict(self) -> dict[str, Any]:
         """Other libraries take a key that is there for one that is set."""
         saved = super().to_dict()
-        for name in ("args", *self.sizes._fields):
-            if not saved[name]:
+        for name in self.sizes._fields:
+            if saved[name] is None:
                 del saved[name]
         return saved
 
@@ -128,10 +134,12 @@ class NemotronH_Nano_Omni_Reasoning_V3_Config(MultimodalConfig):
         return pairs
 
     def image_settings_in_vllm(self) -> dict[str, Any]:
-        stated = vars(self.vision_config) | self.vision_config.args
-        sizes = {name: stated.get(name) for name in ("min_num_patches", "max_num_patches", "video_target_num_patches")}
-        keeps_shape = stated.get("video_maintain_aspect_ratio", False)
-        return super().image_settings_in_vllm() | sizes | {"video_maintain_aspect_ratio": keeps_shape}
+        vision = self.vision_config
+        settings = super().image_settings_in_vllm() | {name: vision.args.get(name) for name in IMAGE_SIZES}
+        if getattr(vision, "video_target_num_patches", None) is not None:  # or else it takes the image processor's
+            settings["video_target_num_patches"] = vision.video_target_num_patches
+            settings["video_maintain_aspect_ratio"] = getattr(vision, "video_maintain_aspect_ratio", False)
+        return settings
 
     def _is_published_code(self, reference: str) -> bool:
         module, _, name = reference.rpartition(".")
