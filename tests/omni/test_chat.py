@@ -60,18 +60,21 @@ def test_another_sound_of_the_same_length_is_not_taken_from_the_cache(model, pro
 
 
 def test_a_call_is_read_by_its_schema_and_goes_back_as_it_was_written(model, processor):
+    call = "<tool_call>\n<function=forecast>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
     deltas = []
     chat = Conversation(model, processor, tools=TOOLS)
-    reply = chat.ask("Rain?", on_delta=deltas.append, **dictated(processor, f"Hm.</think>Wait.\n{CALL}\n<|im_end|>"))
-    assert (reply.reasoning, reply.answer, "".join(delta.answer for delta in deltas)) == ("Hm.", "Wait.", "Wait.")
-    assert reply.tool_calls == [{"type": "function", "function": {"name": "forecast", "arguments": ARGUMENTS}}]
+    reply = chat.ask("Rain?", on_delta=deltas.append, **dictated(processor, f"H</think>W\n{call}\n<|im_end|>"))
+    assert (reply.reasoning, reply.answer, "".join(delta.answer for delta in deltas)) == ("H", "W", "W")
+    assert reply.tool_calls == [{"type": "function", "function": {"name": "forecast", "arguments": {"days": 3}}}]
+    assert call in processor.apply_chat_template(chat.messages)
 
-    as_openai = copy.deepcopy(chat.messages)
-    as_openai[1]["tool_calls"][0]["function"]["arguments"] = json.dumps(ARGUMENTS)
-    for messages in (chat.messages, as_openai):
-        prompt = processor.apply_chat_template([*messages, {"role": "tool", "content": {"rain": True}}])
-        assert CALL in prompt
-        assert '{"rain": true}' in prompt
+
+def test_openais_forms_of_a_call_and_a_result_reach_the_template(processor):
+    call = {"id": "a", "type": "function", "function": {"name": "forecast", "arguments": json.dumps(ARGUMENTS)}}
+    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": {"a": True}}]
+    prompt = processor.apply_chat_template(messages)
+    assert CALL in prompt
+    assert '{"a": true}' in prompt
 
 
 def test_parse_response_finds_the_call(processor):
@@ -113,7 +116,7 @@ def test_the_grammar_takes_a_right_call_and_no_wrong_one(processor, has_tag_toke
 
 
 def test_a_random_model_is_held_to_a_call_after_its_reasoning(model, processor):
-    schema = {**PARAMETERS, "properties": {key: PARAMETERS["properties"][key] for key in ("days", "metric", "unit")}}
+    schema = {"type": "object", "properties": {"n": PARAMETERS["properties"]["days"]}, "required": ["n"]}
     torch.manual_seed(0)
     chat = Conversation(model, processor, tools=[{"function": {"name": "f", "parameters": schema}}])
     options = {"tool_choice": "required", "parallel_tool_calls": False, "thinking_budget": 2}

@@ -101,7 +101,7 @@ class MultimodalModel(MultimodalGenerationMixin, QuantizablePreTrainedModel):
 
     def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
         """Called by `from_pretrained`, to read generation_config.json."""
-        super().adjust_generation_fn(*args, **kwargs)
+        super().adjust_generation_fn(*args, **kwargs)  # type: ignore[misc]
         self._stop_at_end_of_turn()
 
     def _stop_at_end_of_turn(self) -> None:
