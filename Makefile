@@ -63,6 +63,7 @@ bench: .venv/.test-tools .venv/.bench-tools
 	else $(BIN)/python -m benchmarks cpu --write; fi
 
 bench-parts: .venv/.test-tools
+	$(BIN)/python -m benchmarks cpu-experts --write
 	$(BIN)/python -m benchmarks scan
 	$(BIN)/python -m benchmarks photograph
 	$(BIN)/python -m benchmarks pruning

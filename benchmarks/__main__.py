@@ -9,6 +9,7 @@ SUMMARIES = {
     "gpu-check": "Check a GPU installation, and time the models beside their targets and the hardware's limits",
     "cpu": "Prefill, decoding and the vision encoder on a CPU, beside transformers and their limits",
     "cpu-formats": "NVFP4, FP8 and BF16 on a CPU, beside llama.cpp and the speed of reading memory",
+    "cpu-experts": "Nano Omni's layers as BF16 and NVFP4 on a CPU, beside transformers and the speed of reading memory",
     "perplexity": "What 8-bit activations cost a small public language model",
     "scan": "One Mamba layer's scan, beside transformers' torch code",
     "photograph": "First token, decoding and memory for a photograph of 13 tiles",

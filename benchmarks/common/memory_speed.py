@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from benchmarks.common.measure import CPU, seconds_of
+from nemotron_h_vl.hybrid.experts import ExpertMixer
 from nemotron_h_vl.ops.native_library import call_kernel, has_kernels, why_missing
 
 STREAMS = (1, 2, 4, 8)  # that each thread reads side by side; CPUs differ in how many suit them
@@ -29,10 +30,12 @@ class MemoryReader:
         return self.words.nbytes / min(times)
 
 
-def bytes_of_a_step(language_model: nn.Module) -> int:
-    """The weights that it reads for one token: all but the embeddings."""
-    total = 0
-    for module in language_model.modules():
-        if not isinstance(module, nn.Embedding):
-            total += sum(tensor.nbytes for tensor in module.parameters(recurse=False))
-    return total
+def bytes_of_a_step(module: nn.Module) -> int:
+    """The weights that a language model reads for one token: all but the embeddings and the experts not chosen."""
+    if isinstance(module, nn.Embedding):
+        return 0
+    children = list(module.children())
+    if isinstance(module, ExpertMixer):
+        children.remove(module.experts)
+        children += module.experts[: module.config.num_experts_per_tok]
+    return sum(tensor.nbytes for tensor in module.parameters(recurse=False)) + sum(map(bytes_of_a_step, children))

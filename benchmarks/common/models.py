@@ -37,6 +37,19 @@ NARROW_LAYERS = {
     "ssm_state_size": 16,
     "n_groups": 2,
 }
+NANO_OMNI_LAYERS = {
+    "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+    "hidden_size": 2688,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
 SMALL_VISION_ENCODER = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
 
 
@@ -68,7 +81,7 @@ def random_nano(
 
 def random_language_model(device: torch.device, dtype: torch.dtype, **sizes: Any) -> NemotronHForCausalLM:
     torch.manual_seed(0)
-    config = NemotronHConfig(vocab_size=SMALL_VOCABULARY, **sizes)
+    config = NemotronHConfig(**{"vocab_size": SMALL_VOCABULARY} | sizes)
     with device:
         return NemotronHForCausalLM._from_config(config, dtype=dtype).eval()
 

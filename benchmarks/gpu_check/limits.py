@@ -6,19 +6,19 @@ multiplications, so the rate of a large matrix product bounds it.
 
 from torch import nn
 
+from benchmarks.common.memory_speed import bytes_of_a_step
 from benchmarks.gpu_check.results import Record
-from nemotron_h_vl import NemotronH_Nano_VL_V2, RadioMBartPrefixForCausalLM
+from nemotron_h_vl import NemotronH_Nano_VL_V2, NemotronHForCausalLM, RadioMBartPrefixForCausalLM
 
 CACHE_ITEM_BYTES = 2  # keys and values are in bfloat16
 STATE_ITEM_BYTES = 4  # the recurrent state is in float32
 
 
-class NanoLimits:
-    def __init__(self, model: NemotronH_Nano_VL_V2, machine: Record) -> None:
-        self.model = model
-        self.sizes = model.config.llm_config
+class DecodingLimits:
+    def __init__(self, language_model: NemotronHForCausalLM, machine: Record) -> None:
+        self.weight_bytes = bytes_of_a_step(language_model)
+        self.sizes = language_model.config
         self.bandwidth = machine["bandwidth"]
-        self.flops = machine["flops"]
         self.mamba_layers = self.sizes.hybrid_override_pattern.count("M")
         self.attention_layers = self.sizes.hybrid_override_pattern.count("*")
 
@@ -26,12 +26,8 @@ class NanoLimits:
         return batch * self.bandwidth / self.bytes_a_step(batch, context)
 
     def bytes_a_step(self, batch: int, context: int) -> int:
-        """Of the embedding table only a row is read. The recurrent state is both read and written."""
-        weights = stored_bytes(self.model.language_model) - stored_bytes(self.model.get_input_embeddings())
-        return weights + batch * (2 * self._state_bytes() + self._key_value_bytes(context))
-
-    def memory(self, context: int) -> int:
-        return stored_bytes(self.model) + self._state_bytes() + self._key_value_bytes(context)
+        """The recurrent state is both read and written. Experts are counted for one row."""
+        return self.weight_bytes + batch * (2 * self._state_bytes() + self._key_value_bytes(context))
 
     def _state_bytes(self) -> int:
         layer = self.sizes.mamba_num_heads * self.sizes.mamba_head_dim * self.sizes.ssm_state_size
@@ -40,6 +36,16 @@ class NanoLimits:
     def _key_value_bytes(self, context: int) -> int:
         layer = 2 * context * self.sizes.num_key_value_heads * self.sizes.head_dim
         return self.attention_layers * layer * CACHE_ITEM_BYTES
+
+
+class NanoLimits(DecodingLimits):
+    def __init__(self, model: NemotronH_Nano_VL_V2, machine: Record) -> None:
+        super().__init__(model.language_model, machine)
+        self.model = model
+        self.flops = machine["flops"]
+
+    def memory(self, context: int) -> int:
+        return stored_bytes(self.model) + self._state_bytes() + self._key_value_bytes(context)
 
     def first_token_seconds(self, tiles: int, tokens: int) -> float:
         projector = tiles * self.model.num_image_token * matrix_entries(self.model.mlp1)

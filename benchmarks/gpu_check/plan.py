@@ -58,6 +58,7 @@ EARLY_STAGES = [
     Stage("packed-kernels", packed_steps("packed_kernels.measure"), seconds=180, gigabytes=6),
     Stage("nvfp4", [step("packed.measure", "NVFP4")], seconds=240, gigabytes=14),
     Stage("fp8", [step("packed.measure", "FP8")], seconds=240, gigabytes=19),
+    Stage("experts", [step("experts.measure")], seconds=400, gigabytes=68),
     Stage(
         "convolution",
         [step("convolution.with_package"), step("convolution.without_package")],

@@ -11,6 +11,7 @@ EMPTY_CACHE = "First token in a new process, empty Triton cache"
 FILLED_CACHE = "First token in a new process, filled Triton cache"
 PARSE = "Parse, decoding one page"
 PARSE_PAGES = "Parse, a PDF of A4 pages with 2,000 tokens each"
+EXPERTS = "Decoding, Nano Omni"
 PACKED = "Decoding, {}"
 PACKED_MEMORY = "Peak memory, {} and 13 tiles"
 DECODING_LOSS = "Decoding speed lost without causal-conv1d"
@@ -40,6 +41,7 @@ TARGETS = {
     FILLED_CACHE: Target(3, "s"),
     PARSE: Target(1500, "tokens/s"),
     PARSE_PAGES: Target(4, "pages/s"),
+    EXPERTS: Target(275, "tokens/s"),  # 60% of the limit at 3 TB/s
     PACKED.format("FP8"): Target(165, "tokens/s"),
     PACKED.format("NVFP4"): Target(220, "tokens/s"),
     PACKED_MEMORY.format("NVFP4"): Target(14, "GB"),

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from benchmarks.common.inputs import A4, PARSE_PROMPT, THIRTEEN_TILES, image_inputs
 from benchmarks.common.measure import CPU, median_seconds
 from benchmarks.common.models import (
+    NANO_OMNI_LAYERS,
     NARROW_LAYERS,
     SMALL_VISION_ENCODER,
     SMALL_VOCABULARY,
@@ -39,6 +40,13 @@ TINY_PARSE_DECODER = {
     "decoder_attention_heads": 4,
     "self_attention_kv_heads": 2,
 }
+TINY_EXPERTS = {
+    "hybrid_override_pattern": "ME*",
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 32,
+}
 Inputs = dict[str, Tensor]
 
 
@@ -48,6 +56,7 @@ class Workload:
     default_path: dict[str, Any]  # the options of `generate` that give a GPU's default: the static step
     nano_sizes: dict[str, Any]
     parse_sizes: dict[str, Any]
+    expert_sizes: dict[str, Any]
     tile_size: int
     page_size: tuple[int, int]
     page_tokens: int
@@ -110,6 +119,7 @@ FULL = Workload(
     default_path={},
     nano_sizes={},
     parse_sizes={},
+    expert_sizes=NANO_OMNI_LAYERS | {"vocab_size": 131072},
     tile_size=512,
     page_size=A4,
     page_tokens=2000,
@@ -133,6 +143,7 @@ REHEARSAL = Workload(
         "projector_hidden_size": 64,
     },
     parse_sizes={"encoder": SMALL_VISION_ENCODER, "decoder": TINY_PARSE_DECODER},
+    expert_sizes=NARROW_LAYERS | TINY_EXPERTS,
     tile_size=64,
     page_size=(128, 96),
     page_tokens=4,

@@ -13,6 +13,8 @@ from support import OFTEN_ABSENT, ROOT, run_python
 from nemotron_h_vl import (
     NemotronH_Nano_VL_V2,
     NemotronH_Nano_VL_V2_Config,
+    NemotronHConfig,
+    NemotronHForCausalLM,
     NemotronParseConfig,
     RadioMBartPrefixForCausalLM,
 )
@@ -78,6 +80,16 @@ def test_the_limits_at_the_published_sizes(gpu_check):
     assert 1.01 < nano.prefill_seconds(3400) / (2 * 10.96e9 * 3400 / 800e12) < 1.05
     # 115 million weights in the layers, 74 million in the head, and 20.5 kB a token.
     assert limits.parse_tokens_a_second(parse, H100, 1, 2200) == pytest.approx(3e12 / (379e6 + 45e6), rel=0.01)
+
+
+def test_nano_omnis_target_is_six_tenths_of_its_limit(gpu_check):
+    """Worked out by hand: 3.23 billion active weights, 48 MB of state twice, and 6.1 kB a token."""
+    sizes = gpu_check("workload").FULL.expert_sizes | {"n_routed_experts": 8}  # the others are not read
+    with torch.device("meta"):
+        limits = gpu_check("limits").DecodingLimits(NemotronHForCausalLM(NemotronHConfig(**sizes)).bfloat16(), H100)
+    assert limits.bytes_a_step(1, 3400) == pytest.approx(6.57e9, rel=0.004)
+    targets = gpu_check("targets")
+    assert targets.TARGETS[targets.EXPERTS].value == pytest.approx(0.6 * limits.tokens_a_second(1, 3400), rel=0.005)
 
 
 @pytest.mark.parametrize(
