@@ -42,7 +42,7 @@ def find_obstacle(modules: Sequence[nn.Module]) -> str | None:
     placement = find_placement_obstacle(modules)
     if placement is not None:
         return placement
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if has_global_hook():
         return "A hook is registered for all modules"
     for module in modules:
         obstacle = _obstacle_in(module)
@@ -60,7 +60,7 @@ def _obstacle_in(module: nn.Module) -> str | None:
     for tensor in tensors_of(module):
         if type(tensor).__name__ not in KNOWN_TENSORS:
             return f"A weight is a {type(tensor).__name__}, which may wait for the device"
-    if module._forward_hooks or module._forward_pre_hooks or _has_other_forward(module):
+    if has_hook(module):
         return "A layer has a hook, as PEFT's adapter_names also adds, and a graph would skip it"
     heeds_mode = kind.__module__.startswith(f"{OWN_PACKAGE}.") or isinstance(module, nn.Dropout)
     if module.training and heeds_mode:
@@ -69,6 +69,14 @@ def _obstacle_in(module: nn.Module) -> str | None:
         obstacle: str | None = kind.find_graph_obstacle(module)
         return obstacle
     return None
+
+
+def has_global_hook() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def has_hook(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or _has_other_forward(module)
 
 
 def _has_other_forward(module: nn.Module) -> bool:

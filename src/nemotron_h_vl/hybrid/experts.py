@@ -1,21 +1,21 @@
 """The mixture-of-experts layer: a router picks a few of many small MLPs for each token, beside one that all share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from nemotron_h_vl.hf.distributed import is_distributed
 from nemotron_h_vl.hybrid.configuration_nemotron_h import NemotronHConfig
-from nemotron_h_vl.hybrid.expert_matrices import find_obstacle_in_experts, table_of
+from nemotron_h_vl.hybrid.expert_matrices import find_obstacle_in_experts, matrices_of, table_of
 from nemotron_h_vl.hybrid.mlp import MLP
 from nemotron_h_vl.layers.cache import LayerCache
 from nemotron_h_vl.layers.span import Span
 from nemotron_h_vl.ops.experts_cuda import kernels
+from nemotron_h_vl.ops.experts_native import mix, route, suits_kernels
 from nemotron_h_vl.ops.linear_cpu import fast_products
 
 
@@ -37,14 +37,8 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x (tokens, hidden size) -> each token's experts, and their weights in float32: both (tokens, chosen)."""
         config = self.config
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
-            scores = F.linear(x.to(dtype), self.weight.to(dtype)).sigmoid()
-        chosen = (scores + self.e_score_correction_bias).topk(config.num_experts_per_tok, sorted=False).indices
-        weights = scores.gather(1, chosen)
-        if config.norm_topk_prob:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return chosen, weights * config.routed_scaling_factor
+        rule = (config.num_experts_per_tok, config.norm_topk_prob, config.routed_scaling_factor)
+        return route(x, self.weight, self.e_score_correction_bias, *rule)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The bias changes device, but not dtype. At values up to 42, bfloat16 would choose other experts."""
@@ -75,7 +69,8 @@ class ExpertMixer(nn.Module):
         x = hidden.flatten(0, 1)
         latent = self.fc1_latent_proj(x)
         routed = self._mix_on_device(x, latent, span) if span.is_captured else self._mix(latent, *self.gate(x))
-        output: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
+        shared = self._mix_natively(x, [self.shared_experts], [1.0]) if suits_kernels(x) else None
+        output: Tensor = self.fc2_latent_proj(routed) + (self.shared_experts(x) if shared is None else shared)
         return output.view_as(hidden)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -83,12 +78,12 @@ class ExpertMixer(nn.Module):
         """Sum the chosen experts' weighted results in float32. The host reads the choice, so this waits for a GPU."""
         # Each weight needs a gradient, if only of zeros, and sharded processes have to make the same calls.
         calls_all = self.training or is_distributed(self)
-        total = torch.zeros_like(x, dtype=weights.dtype)
-        if len(x) == 1 and not (calls_all or torch.is_grad_enabled()):
-            for index, weight in zip(chosen[0].tolist(), weights[0].tolist(), strict=True):
-                total.add_(self.experts[index](x), alpha=weight)
-            return total.to(x.dtype)
+        if suits_kernels(x) and not calls_all:
+            mixed = self._mix_natively(x, [self.experts[index] for index in chosen.tolist()[0]], weights.tolist()[0])
+            if mixed is not None:
+                return mixed
 
+        total = torch.zeros_like(x, dtype=weights.dtype)
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
         tokens_by_expert = (order // chosen.shape[1]).split(counts)
@@ -101,6 +96,11 @@ class ExpertMixer(nn.Module):
                     outputs = self.experts[index](inputs)
                 total.index_add_(0, tokens, outputs * weights_by_expert[index])
         return total.to(x.dtype)
+
+    def _mix_natively(self, x: Tensor, experts: Iterable[nn.Module], weights: list[float]) -> Tensor | None:
+        """For one token on a CPU. None where the experts have to be called as modules."""
+        matrices = matrices_of(experts) if self.config.mlp_hidden_act == "relu2" else None
+        return None if matrices is None else mix(x, matrices, weights)
 
     def _mix_on_device(self, x: Tensor, latent: Tensor, span: Span) -> Tensor:
         """For a CUDA graph, kernels stand in for the router and the experts."""

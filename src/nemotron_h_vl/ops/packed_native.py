@@ -55,6 +55,11 @@ class PackedMatrix:
             )
         self.factor = float(factor)
 
+    def kernel_for_few_rows(self, may_round: bool) -> Type:
+        if self.format == Type.NVFP4:
+            return Type.NVFP4_BY_INT8 if may_round else Type.NVFP4
+        return Type.FP8_ON_AMD if is_amd() else Type.FP8
+
     def multiply(self, x: Tensor, kernel: Type) -> Tensor:
         y = x.new_empty(*x.shape[:-1], self.rows)
         matrix = (kernel, self.codes, self.scales, self.rows, self.columns, self.factor)
@@ -85,21 +90,23 @@ def inference_product(x: Tensor, weight: Tensor, scale: Tensor, scale_2: Tensor 
     return _product(x, weight, scale, scale_2, True)
 
 
+def allows_rounding(x: Tensor) -> bool:
+    return x.itemsize == 2 and os.environ.get(EXACT_VARIABLE, "0") in ("", "0")
+
+
 def _multiply(x: Tensor, weight: Tensor, scale: Tensor, scale_2: Tensor | None, may_round: bool) -> Tensor:
     if x.dtype not in PLAIN_TYPES:
         return product_in_torch(x, weight, scale, scale_2)
     matrix = PackedMatrix(weight, scale, scale_2)
     if x.shape[-1] != matrix.columns:
         raise ValueError(f"The input has {x.shape[-1]} features, but the matrix takes {matrix.columns}.")
-    may_round = may_round and x.itemsize == 2 and os.environ.get(EXACT_VARIABLE, "0") in ("", "0")
+    may_round = may_round and allows_rounding(x)
     by_int8 = may_round and matrix.format == Type.NVFP4
     suits_amx = x.dtype == torch.bfloat16 and has_rows(x, MIN_ROWS_FOR_AMX_OVER_INT8 if by_int8 else MIN_ROWS_FOR_AMX)
     if suits_amx and has_amx_kernel():
         return matrix.multiply_on_amx(x)
-    if by_int8:
-        return matrix.multiply(x, Type.NVFP4_BY_INT8)
-    if not has_rows(x, MIN_ROWS_TO_UNPACK):
-        return matrix.multiply(x, Type.FP8_ON_AMD if matrix.format == Type.FP8 and is_amd() else matrix.format)
+    if by_int8 or not has_rows(x, MIN_ROWS_TO_UNPACK):
+        return matrix.multiply(x, matrix.kernel_for_few_rows(may_round))
     in_16_bits = may_round and has_matrix_unit(x.dtype)
     return _unpacked_product(x, matrix, x.dtype if in_16_bits else torch.float32)
 

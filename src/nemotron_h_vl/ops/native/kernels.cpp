@@ -1,6 +1,7 @@
 // The functions that ops/native_library.py calls. setup.py compiles this file once for each instruction set.
 
 #include "attention.h"
+#include "experts.h"
 #include "fp8_on_amd.h"
 #include "interface.h"
 #include "mamba.h"
@@ -19,6 +20,56 @@ EXPORTED product(
         multiply<Fp8>, multiply<Nvfp4>, multiply<Nvfp4ByInt8>, multiply<Fp8OnAmd>,
     };
     return BY_FORMAT[format](matrix, operands, parallel_for) ? 0 : ENOMEM;
+}
+
+EXPORTED route(
+    ParallelFor parallel_for, Type gate_type, const uint8_t *gate, const float *bias, int64_t experts, int64_t width,
+    int64_t count, int64_t normalizes, double factor, Type type, const uint8_t *x, int64_t *chosen, float *weights
+) {
+    const Scratch scratch(width + 2 * experts);
+    if (!scratch.numbers) return ENOMEM;
+    float *input = scratch.numbers;
+    float *logits = input + width;
+    convert(type, x, FLOAT32, input, width);
+    const int error = product(
+        parallel_for, gate_type, gate, nullptr, experts, width, 1, FLOAT32, (uint8_t *)input, nullptr,
+        (uint8_t *)logits, 1
+    );
+    if (error) return error;
+    choose_experts(logits, bias, experts, count, logits + experts, chosen, weights);
+
+    float sum = 1e-20f;
+    for (int64_t place = 0; place < count; place++) sum += weights[place];
+    for (int64_t place = 0; place < count; place++) weights[place] *= normalizes ? factor / sum : factor;
+    return 0;
+}
+
+EXPORTED mix_experts(
+    ParallelFor parallel_for, const Expert *experts, int64_t count, int64_t width, int64_t inner_width, Type type,
+    const uint8_t *x, uint8_t *y
+) {
+    auto apply = [=](const StoredMatrix &matrix, int64_t rows, int64_t columns, const float *from, float *to) {
+        return product(
+            parallel_for, matrix.format, matrix.codes, matrix.scales, rows, columns, matrix.factor, FLOAT32,
+            (const uint8_t *)from, nullptr, (uint8_t *)to, 1
+        );
+    };
+    const Scratch scratch(3 * width + inner_width);
+    if (!scratch.numbers) return ENOMEM;
+    float *input = scratch.numbers;
+    float *output = input + width;
+    float *total = output + width;
+    float *inner = total + width;
+
+    convert(type, x, FLOAT32, input, width);
+    for (const Expert *expert = experts; expert < experts + count; expert++) {
+        if (const int error = apply(expert->up, inner_width, width, input, inner)) return error;
+        square_relu(inner, inner_width);
+        if (const int error = apply(expert->down, width, inner_width, inner, output)) return error;
+        for (int64_t i = 0; i < width; i++) total[i] += (float)expert->weight * output[i];
+    }
+    convert(FLOAT32, total, type, y, width);
+    return 0;
 }
 
 EXPORTED unpack_matrix(
