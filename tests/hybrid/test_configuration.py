@@ -46,6 +46,11 @@ def test_layers_that_cannot_be_built_are_refused(options, message):
         NemotronHConfig(**EXPERTS | options)
 
 
+def test_a_config_with_experts_saves_the_keys_that_vllm_reads():
+    saved = NemotronHConfig(**text_checkpoints.EXPERTS).to_diff_dict()
+    assert [saved[key] for key in ("n_group", "topk_group", "n_shared_experts", "norm_topk_prob")] == [1, 1, 1, True]
+
+
 def test_a_dense_config_saves_no_keys_of_experts_or_drafts():
     assert not [key for key in NemotronHConfig().to_dict() if "expert" in key or key.startswith(("moe_", "mtp_"))]
 

@@ -1,16 +1,19 @@
 """Exports with NVFP4 experts beside FP8 matrices, against a plain model with the decoded weights."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
-from support import assert_close, assert_relatively_close, text_checkpoints, text_ids
+from safetensors.torch import load_file, save_file
+from support import assert_close, assert_relatively_close, omni_checkpoints, text_checkpoints, text_ids
 from support.decoding import logits_of
-from support.modelopt_exports import make_mixed_export
+from support.modelopt_exports import make_mixed_export, pack_as_nano_omni
 
-from nemotron_h_vl import NemotronHForCausalLM
+from nemotron_h_vl import NemotronH_Nano_Omni_Reasoning_V3, NemotronH_Omni_Reasoning_V3, NemotronHForCausalLM
+from nemotron_h_vl.checkpoints.packing import describe, projections
+from nemotron_h_vl.cli.main import main
 
 SIZES = text_checkpoints.WITH_DRAFT_HEAD
 MIXER = "backbone.layers.1.mixer"
@@ -48,6 +51,33 @@ def test_it_loads_packed_and_saves_as_it_came(tmp_path, export, place):
     assert as_bytes(load_file(saved / "model.safetensors")) == as_bytes(tensors)
     description = "hf_quant_config.json" if place == "beside" else "config.json"
     assert "MIXED_PRECISION" in (saved / description).read_text()
+
+
+def test_ask_answers_from_an_export_of_nano_omni(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    config = omni_checkpoints.nano_omni_config()
+    plain = NemotronH_Nano_Omni_Reasoning_V3.from_pretrained(
+        omni_checkpoints.write_published(tmp_path / "plain", config)
+    )
+    tensors, settings = pack_as_nano_omni(plain)
+    save_file(plain.state_dict(), tmp_path / "plain" / "model.safetensors")
+    shutil.copytree(tmp_path / "plain", packed := tmp_path / "packed")
+    save_file(tensors, packed / "model.safetensors")
+    (packed / "hf_quant_config.json").write_text(json.dumps(settings))
+    answers = []
+    for folder in (packed, tmp_path / "plain"):
+        assert main(["ask", "What? /no_think", "--model", str(folder), "--max-new-tokens=6"]) == 0
+        answers.append(capsys.readouterr())
+    assert answers[0].out == answers[1].out != "\n"
+
+
+def test_our_own_export_leaves_the_draft_head_whole():
+    with torch.device("meta"):
+        model = NemotronH_Omni_Reasoning_V3(
+            NemotronH_Omni_Reasoning_V3.config_class(**omni_checkpoints.super_vl_config())
+        )
+    assert {name.split(".")[1] for name in projections(model)} == {"backbone"}
+    assert "language_model.mtp*" in describe("FP8", model)[0]["ignore"]
 
 
 def test_adapters_on_packed_experts_get_the_gradients_of_plain_ones(tmp_path, export):

@@ -39,20 +39,23 @@ def make_export(algorithm):
 
 
 def make_mixed_export(sizes):
-    """As Nano Omni's: the routed experts in NVFP4, and Mamba's and the shared experts' matrices in FP8.
+    """The tensors of a text-only export, their hf_quant_config.json, and a plain model with the same values."""
+    plain = text_checkpoints.make_model(sizes)
+    return *pack_as_nano_omni(plain), plain
 
-    Gives the tensors, their hf_quant_config.json, and a plain model with the same values.
-    """
-    plain, tensors, layers = text_checkpoints.make_model(sizes), {}, {}
+
+def pack_as_nano_omni(plain):
+    """The routed experts in NVFP4, and Mamba's and the shared experts' matrices in FP8. `plain` gets their values."""
+    tensors, layers = {}, {}
     for name, values in plain.state_dict().items():
         tensors[name], owner = values.clone(), name.removesuffix(".weight")
-        if owner.startswith("backbone") and owner.endswith(("up_proj", "down_proj", "in_proj", "out_proj")):
+        if "backbone." in owner and owner.endswith(("up_proj", "down_proj", "in_proj", "out_proj")):
             algorithm = "NVFP4" if ".experts." in owner else "FP8"
             layers[owner] = {"quant_algo": algorithm}
             packed, decoded = quantize(values, algorithm)
             tensors |= {f"{owner}.{key}": t for key, t in (packed | {"input_scale": torch.tensor(0.0123)}).items()}
             values.copy_(decoded)
-    return tensors, {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}, plain
+    return tensors, {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
 
 
 def settings(algorithm):

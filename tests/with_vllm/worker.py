@@ -25,7 +25,7 @@ ENGINE = {
 
 
 class TorchWithoutBfloat16:
-    """For the one module of vLLM that casts the vision encoder's output to bfloat16, whatever the model's dtype."""
+    """For the modules of vLLM that cast an encoder's output to bfloat16, whatever the model's dtype."""
 
     def __getattr__(self, name):
         return getattr(torch, "float32" if name == "bfloat16" else name)
@@ -34,10 +34,10 @@ class TorchWithoutBfloat16:
 def generate(model, requests, vision_encoder=None, **engine):
     """Each request's prompt ids, greedy tokens and top log-probabilities, and what else needs a running engine."""
     import vllm
-    from vllm.model_executor.models import nano_nemotron_vl
+    from vllm.model_executor.models import nano_nemotron_vl, parakeet
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    nano_nemotron_vl.torch = TorchWithoutBfloat16()
+    nano_nemotron_vl.torch = parakeet.torch = TorchWithoutBfloat16()
     llm, answers = vllm.LLM(model, **ENGINE | engine), {}
     for name, request in requests.items():
         settings = vllm.SamplingParams(temperature=0, max_tokens=request.pop("max_tokens", 12), logprobs=5)

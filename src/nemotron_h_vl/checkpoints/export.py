@@ -171,8 +171,7 @@ def _write_settings(checkpoint: AnyCheckpoint, algorithm: str | None, folder: Pa
     """All else that the model's `save_pretrained` would write."""
     model = checkpoint.empty_model()
     if algorithm:
-        encoders = [name for name, _ in model.named_children() if name != "language_model"]
-        checkpoint.config.quantization_config, beside = describe(algorithm, encoders)
+        checkpoint.config.quantization_config, beside = describe(algorithm, model)
         (folder / SETTINGS_FILE).write_text(json.dumps(beside, indent=2) + "\n", encoding="utf-8")
     checkpoint.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)

@@ -11,12 +11,13 @@ from nemotron_h_vl.quantization.modelopt import WEIGHTS_ONLY, Settings
 
 NamedTensor = tuple[str, Tensor]
 
+LAYERS = "language_model.backbone.layers."
 FUSED = (".q_proj.weight", ".k_proj.weight", ".v_proj.weight")  # vLLM makes them one matrix, which has one scale
 
 
 def projections(model: nn.Module) -> list[str]:
-    """The layers that are packed: every matrix of the language model but the embeddings and the head."""
-    return [name for name, _ in model.named_modules() if name.startswith("language_model.") and name.endswith("_proj")]
+    """The layers that are packed: every projection of the language layers. A draft head is saved as it came."""
+    return [name for name, _ in model.named_modules() if name.startswith(LAYERS) and name.endswith("_proj")]
 
 
 def pack(tensors: Iterable[NamedTensor], layers: Collection[str], algorithm: str) -> Iterator[NamedTensor]:
@@ -48,12 +49,15 @@ def _encode(name: str, matrix: Tensor, algorithm: str, amax: float) -> Iterator[
         yield f"{name.removesuffix('.weight')}.{part}", tensor
 
 
-def describe(algorithm: str, encoders: Iterable[str]) -> tuple[Settings, Settings]:
+def describe(algorithm: str, model: nn.Module) -> tuple[Settings, Settings]:
     """`quantization_config` for config.json, and the content of hf_quant_config.json.
 
     Both say "weights only". Told of plain FP8 or NVFP4, vLLM would quantise activations with scales that it never read.
     """
-    excluded = [*(f"{name}*" for name in encoders), "language_model.lm_head", "*.conv1d"]
+    whole = [name for name, _ in model.named_children() if name != "language_model"]
+    if model.get_submodule("language_model").mtp is not None:
+        whole.append("language_model.mtp")
+    excluded = [*(f"{name}*" for name in whole), "language_model.lm_head", "*.conv1d"]
     shared: dict[str, object] = {"quant_algo": WEIGHTS_ONLY[algorithm]}
     if algorithm == "NVFP4":
         shared["group_size"] = GROUP

@@ -21,7 +21,7 @@ EXPERT_SIZES = (
     "moe_intermediate_size",
     "moe_shared_expert_intermediate_size",
 )
-EXPERT_KEYS = (*EXPERT_SIZES, "moe_latent_size", "routed_scaling_factor", "norm_topk_prob")
+EXPERT_KEYS = (*EXPERT_SIZES, "moe_latent_size", "routed_scaling_factor", "norm_topk_prob", *FIXED_EXPERT_OPTIONS)
 DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_hybrid_override_pattern")
 
 
@@ -59,6 +59,10 @@ class NemotronHConfig(SavesCode, PreTrainedConfig):
     moe_latent_size: int | None = None
     routed_scaling_factor: float = 1.0
     norm_topk_prob: bool = True
+    # Not read by the model here. vLLM looks for them.
+    n_group: int = 1
+    topk_group: int = 1
+    n_shared_experts: int = 1
 
     # The draft head, for multi-token prediction.
     num_nextn_predict_layers: int = 0

@@ -33,7 +33,7 @@ class NemotronH_Nano_Omni_Reasoning_V3(MultimodalModel):
     config: NemotronH_Nano_Omni_Reasoning_V3_Config
     media_class = OmniMedia
     input_modalities = ("image", "video", "audio", "text")  # type: ignore[assignment]
-    _not_quantized = (*ENCODERS, "language_model.lm_head")
+    _not_quantized = (*ENCODERS, "language_model.lm_head", "language_model.mtp")
     # These bound the encoders' memory. An item is an image, a pair of frames or a clip of sound.
     items_per_call = 8
     patches_per_call = 32_768
