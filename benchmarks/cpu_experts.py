@@ -5,6 +5,7 @@ in 6 GB, the slice's expert layers have routers of their own, but one set of 128
 """
 
 import argparse
+import copy
 from functools import partial
 
 import torch
@@ -26,7 +27,7 @@ from nemotron_h_vl.hybrid.experts import ExpertMixer, Router
 SLICE = "MEMEM*EME"  # the kinds of layer in about the model's proportions
 PROMPT = 256
 STEPS = 16
-PEERS = ("eager", "grouped_mm")  # its third form, batched_mm, copies each chosen expert for each token
+PEERS_EXPERTS = "grouped_mm"  # "eager" is slower, and "batched_mm" copies each chosen expert for each token
 HEADER = ["Weights", "Program", "Prefill of 256, tokens/s", "Decoding, tokens/s", "Share of the memory's speed"]
 Row = list[str]
 
@@ -40,10 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     reader = MemoryReader(2**29)
     plain, stacks = random_slice()
-    ours = {"BF16": plain, "NVFP4": packed_copy(plain, as_in_nano_omni)}
+    ours = {"BF16": plain, "NVFP4": packed_slice(plain)}
     entrants: dict[tuple[str, str], PreTrainedModel] = {(name, "This model"): model for name, model in ours.items()}
-    for form in PEERS:
-        entrants["BF16", f"transformers, {form}"] = language_peer(plain, stacks, experts_implementation=form)
+    entrants["BF16", "transformers"] = language_peer(plain, stacks, experts_implementation=PEERS_EXPERTS)
 
     text = f"{describe(CPU)}.\n\n{markdown_table(HEADER, timed_rows(entrants, ours, reader, args.repeats))}"
     print(text)
@@ -64,16 +64,24 @@ def random_slice() -> tuple[NemotronHForCausalLM, dict[str, Tensor]]:
     for name in PROJECTIONS:
         layers = [getattr(expert, name) for expert in experts]
         drawn = torch.randn(layers[0].weight.shape).mul_(config.initializer_range).bfloat16()
-        stacks[name] = drawn.new_empty(len(layers), *drawn.shape)
-        for index, layer in enumerate(layers):
-            # Far quicker than drawing each.
-            layer.weight = nn.Parameter(stacks[name][index].copy_(drawn.roll(index, 0)))
+        stacks[name] = drawn.repeat(len(layers), 1, 1)  # copies take as long to read, and far less to make
+        for layer, weight in zip(layers, stacks[name], strict=True):
+            layer.weight = nn.Parameter(weight)
     for block in model.backbone.layers:
         if isinstance(block.mixer, ExpertMixer):
             block.mixer.experts = experts
             block.mixer.gate = Router(config).bfloat16()
             block.mixer.gate.reset_parameters()
     return model, stacks
+
+
+def packed_slice(plain: NemotronHForCausalLM) -> nn.Module:
+    packed = packed_copy(plain, lambda name: None if ".experts." in name else as_in_nano_omni(name))
+    experts = next(module.experts for module in packed.modules() if isinstance(module, ExpertMixer))
+    expert = packed_copy(experts[0], "NVFP4")
+    for index in range(len(experts)):
+        experts[index] = copy.deepcopy(expert)
+    return packed
 
 
 def timed_rows(
