@@ -11,8 +11,11 @@ from support import assert_relatively_close, checkpoints, run_python, text_ids
 from support.modelopt_exports import quantize
 from torch import nn
 
+from nemotron_h_vl.layers.batch_layout import BatchLayout
 from nemotron_h_vl.ops import native_library, packed_native
 from nemotron_h_vl.ops.linear_cpu import fast_products
+from nemotron_h_vl.parse.configuration_nemotron_parse import NemotronParseTextConfig
+from nemotron_h_vl.parse.decoder import ParseDecoder
 from nemotron_h_vl.quantization.linear import PackedLinear
 
 needs_kernels = pytest.mark.skipif(not native_library.has_kernels(), reason=native_library.why_missing())
@@ -207,6 +210,25 @@ def test_a_model_gives_the_same_with_the_kernels_as_without(monkeypatch, calls):
     assert calls.count("rms_norm") == 3 * (len(pattern) + pattern.count("M") + 1)
     monkeypatch.setattr(native_library, "LIBRARY", None)
     assert_relatively_close(got, logits())
+
+
+@needs_kernels
+@torch.no_grad()
+def test_parses_decoder_gets_the_same_products(monkeypatch, calls):
+    config = NemotronParseTextConfig(
+        d_model=512, decoder_layers=2, decoder_ffn_dim=64, decoder_attention_heads=8, vocab_size=32
+    )
+    torch.manual_seed(0)
+    decoder = ParseDecoder(config, extra_heads=0).eval()
+    embeds = torch.randn(1, 3, 512)
+
+    def states():
+        return decoder(embeds, BatchLayout.of(embeds, None, None), None)[-1]
+
+    got = states()
+    assert calls == ["product"] * sum(type(module) is nn.Linear for module in decoder.modules())
+    monkeypatch.setattr(native_library, "LIBRARY", None)
+    assert_relatively_close(got, states())
 
 
 @needs_kernels
