@@ -12,15 +12,17 @@ import torch
 from benchmarks.common.generation import Stopwatch
 from benchmarks.common.inputs import image_inputs, photograph
 from benchmarks.common.measure import CPU, clock, describe, in_new_process, peak_bytes
+from benchmarks.common.memory_speed import MemoryReader, bytes_of_a_step
 from benchmarks.common.models import add_model_arguments, nano_config, nano_processor
 from benchmarks.common.packed_checkpoint import write_packed
 from nemotron_h_vl import NemotronH_Nano_VL_V2
+from nemotron_h_vl.ops.native_library import has_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, layers="all", dtype="bfloat16")
     parser.add_argument("--tiles", type=int, default=1, help="the most tiles, not counting the thumbnail")
-    parser.add_argument("--new-tokens", type=int, default=8)
+    parser.add_argument("--new-tokens", type=int, default=24)
     parser.add_argument("--folder", type=Path, help="where to put a temporary folder for 10.6 GB of files")
 
 
@@ -67,3 +69,7 @@ def load_and_generate(folder: Path, args: argparse.Namespace) -> None:
     print(f"first token  {stopwatch.times[0]:.1f} s")
     print(f"decoding     {1 / stopwatch.seconds_a_token(args.new_tokens):.2f} tokens/s")
     print(f"peak memory  {peak_bytes(device) / 1e9:.1f} GB, with {weights / 1e9:.1f} GB of weights")
+    if device == CPU and has_kernels():
+        step_bytes = bytes_of_a_step(model.language_model)
+        speed = MemoryReader().bytes_a_second()
+        print(f"limit        {speed / step_bytes:.2f} tokens/s: {step_bytes / 1e9:.1f} GB at {speed / 1e9:.1f} GB/s")
