@@ -121,7 +121,7 @@ def multiply_kernel(
         weight = _start_of(addresses, expert, tl.int32) + read_row * width
         block_scales = _start_of(scale_addresses, expert, tl.uint8) + read_row * (COLUMNS // COLUMNS_A_SCALE)
     else:
-        width: tl.constexpr = COLUMNS
+        width: tl.constexpr = COLUMNS  # type: ignore[no-redef]
         weight = _start_of(addresses, expert, x.dtype.element_ty if factors is None else tl.uint8) + read_row * width
 
     total = tl.zeros((ROWS, TOKENS), tl.float32)

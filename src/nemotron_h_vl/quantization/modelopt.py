@@ -51,7 +51,7 @@ def declared_algorithm(*descriptions: Settings | None) -> str | None:
 
 def declared_layers(*descriptions: Settings | None) -> dict[str, str]:
     """The algorithm of each layer that a `MIXED` export lists."""
-    layers = {}
+    layers: dict[str, str] = {}
     for settings in filter(None, descriptions):
         listed = settings.get("quantization", settings).get("quantized_layers") or {}
         if not (isinstance(listed, dict) and all(isinstance(entry, dict) for entry in listed.values())):
