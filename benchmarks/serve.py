@@ -88,7 +88,7 @@ def time_second_question(url: str) -> None:
         wait, _, usage = time_stream(url, messages, 1)
         waits.append(wait)
         counts = f"{usage['prompt_tokens_details']['cached_tokens']} of {usage['prompt_tokens']} tokens cached"
-        print(f"{name:<18}{wait:7.3f} s, {counts}; {waits[0] / wait:.0f} times sooner")
+        print(f"{name:<18}{wait:7.3f} s, {counts}; speed-up {waits[0] / wait:.1f}")
 
 
 def time_decoding(engine: Engine, tokens: int, rounds: int) -> None:

@@ -20,7 +20,7 @@ class Logprobs(LogitsProcessor):
         self.names_by_id = names_by_id
         self.rows: deque[Tensor] = deque()
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.rows.append(scores[0].log_softmax(0).clamp(min=IMPOSSIBLE))
         return scores
 

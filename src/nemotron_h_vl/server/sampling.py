@@ -49,7 +49,7 @@ class LogitBias(LogitsProcessor):
         self.biases = biases
         self.row: Tensor | None = None
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self.row is None:
             self.row = scores.new_zeros(scores.shape[1])
             self.row[list(self.biases)] = scores.new_tensor(list(self.biases.values()))
@@ -64,7 +64,7 @@ class CountPenalty(LogitsProcessor):
         self.presence = presence
         self.counts: Tensor | None = None
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self.counts is None:
             self.counts = torch.zeros_like(scores)
         else:
@@ -79,7 +79,7 @@ class MinTokens(LogitsProcessor):
         self.remaining = count
         self.stop_ids = stop_ids
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if not self.remaining:
             return scores
         self.remaining -= 1
