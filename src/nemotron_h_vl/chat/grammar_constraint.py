@@ -97,7 +97,7 @@ class GrammarConstraint(LogitsProcessor):
         self.thinking = thinking
         self.rows: dict[int, Row] = {}
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         copies = len(input_ids) // len(self.thinking)
         masks = []
         for index, tokens in enumerate(input_ids[:, self.prompt_length :].tolist()):

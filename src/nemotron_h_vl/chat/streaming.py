@@ -76,7 +76,7 @@ class ReplyStreamer(BaseStreamer):
 
     def put(self, value: Tensor) -> None:
         if self.streamer is not None:
-            self.streamer.put(value)  # type: ignore[no-untyped-call]
+            self.streamer.put(value)
         if not self.has_seen_prompt:
             self.has_seen_prompt = True
             return
@@ -92,7 +92,7 @@ class ReplyStreamer(BaseStreamer):
     def end(self) -> None:
         """What is still waiting is known only once the reply has been read."""
         if self.streamer is not None:
-            self.streamer.end()  # type: ignore[no-untyped-call]
+            self.streamer.end()
 
     def finish(self, reply: Reply) -> None:
         self._send(Delta(reasoning=(reply.reasoning or "")[self.reasoning.released :]))

@@ -22,7 +22,7 @@ class ThinkingBudget(LogitsProcessor):
         self.prompt_length = prompt_length
         self.thinking = thinking
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         past_budget = input_ids.shape[1] - self.prompt_length - self.budget
         if not 0 <= past_budget < len(CLOSING):  # each token has at least one character
             return scores

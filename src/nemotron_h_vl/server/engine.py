@@ -1,6 +1,7 @@
 """Answer a request with a `Conversation`, on the caches of earlier ones."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from nemotron_h_vl.checkpoints.exhaustion import is_out_of_memory
 from nemotron_h_vl.media.files import is_data_url
 from nemotron_h_vl.multimodal.modeling_multimodal import MultimodalModel
 from nemotron_h_vl.multimodal.processing_multimodal import MultimodalProcessor
+from nemotron_h_vl.prompts.messages import GivenMessage
 from nemotron_h_vl.server.caches import CachePool
 from nemotron_h_vl.server.logprobs import Logprobs
 from nemotron_h_vl.server.messages import media_options, read_messages
@@ -49,7 +51,7 @@ class Engine:
             raise ValueError(f"logit_bias has the id {highest_id}, but the last one is {self.vocabulary_size - 1}.")
         options = self._reply_options(request)
         processor_options = self._processor_options(request)
-        messages = read_messages(request.messages, self._find_source)
+        messages: Sequence[GivenMessage] = read_messages(request.messages, self._find_source)
         if options["do_sample"]:  # always, or one request's seed would decide the next one's answer
             torch.manual_seed(secrets.randbits(63) if request.seed is None else request.seed)
 
