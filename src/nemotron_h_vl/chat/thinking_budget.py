@@ -43,4 +43,5 @@ class ThinkingBudget(LogitsProcessor):
             return []
         begun = begun_tag(text, THINKING_END)
         rest = CLOSING.lstrip().removeprefix(begun) if begun else CLOSING
-        return self.tokenizer.encode(rest, add_special_tokens=False)
+        closing: list[int] = self.tokenizer.encode(rest, add_special_tokens=False)
+        return closing
