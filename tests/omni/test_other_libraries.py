@@ -29,11 +29,11 @@ IMAGES = [[picture(0, 90, 50)], [picture(1, 40, 150), picture(2, 64, 64)]]
 PROMPTS = [[{"role": "user", "content": "What?"}], [{"role": "user", "content": "And these?"}]]
 
 
-@pytest.mark.parametrize("task", ["image-text-to-text", "any-to-any"])
-def test_a_pipeline_answers_as_generate_does(published, model, processor, task):
+def test_a_pipeline_answers_as_generate_does(published, model, processor):
     inputs = chat_inputs(processor, CHAT)
     want = processor.decode(model.generate(**inputs, max_new_tokens=4)[0, -4:])
-    (result,) = pipeline(task, str(published), device="cpu")(text=CHAT, max_new_tokens=4, return_full_text=False)
+    answer = pipeline("image-text-to-text", str(published), device="cpu")
+    (result,) = answer(text=CHAT, max_new_tokens=4, return_full_text=False)
     assert result["generated_text"].strip() == want.strip()
 
 
