@@ -57,6 +57,7 @@ SOUND = {
     "subsampling_conv_channels": 8,
     "num_mel_bins": 128,
     "projection_hidden_size": 48,
+    "projection_bias": False,
 }
 
 
