@@ -26,7 +26,7 @@ from benchmarks.common.models import SMALL_VISION_ENCODER, random_parse
 from benchmarks.common.replayed_pages import ORDERS, X_TOKENS, Y_TOKENS, replayed_pages, train_tokenizer
 from nemotron_h_vl import NemotronParseImageProcessor, NemotronParseProcessor
 from nemotron_h_vl.decoding.draft_stats import DraftStats
-from nemotron_h_vl.parse.generation import DRAFT_TOKENS_ON_CPU, DRAFT_TOKENS_ON_GPU
+from nemotron_h_vl.parse.generation import DRAFT_TOKENS
 
 WRONG_GUESSES = 0.1
 A4_ROWS = 2201
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("part", choices=("steps", "time"))
     parser.add_argument("--tokenizer", help="a folder with Parse's; default: one that is trained on the pages")
     parser.add_argument("--pages", type=int, default=6, help="for steps, spread over the docs; default: %(default)s")
-    parser.add_argument("--tokens", type=int, default=150, help="for time; default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=100, help="for time; default: %(default)s")
     parser.add_argument("--repeats", type=int, default=2, help="for time; default: %(default)s")
     parser.add_argument("--device", type=torch.device, default="cpu", help="for time")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for time")
@@ -119,9 +119,9 @@ def count_steps(
     """`numbers` are those of the pages for each order of the lines."""
     ways = {
         "the head alone": (None, None),
-        f"text, {DRAFT_TOKENS_ON_CPU} ahead": (texts, DRAFT_TOKENS_ON_CPU),
-        f"text, {DRAFT_TOKENS_ON_GPU} ahead": (texts, DRAFT_TOKENS_ON_GPU),
-        "a wrong text": (wrong_texts, DRAFT_TOKENS_ON_CPU),
+        "text, 7 ahead": (texts, 7),
+        f"text, {DRAFT_TOKENS} ahead": (texts, DRAFT_TOKENS),
+        "a wrong text": (wrong_texts, DRAFT_TOKENS),
     }
     print(f"{'tokens a step':16}{'all pages':>12}", *(f"{order:>24}" for order in numbers), "  drafts a step")
     for name, (drafts, ahead) in ways.items():

@@ -1,4 +1,4 @@
-"""The vision encoder's attention on the native CPU kernel. On a page, torch's own takes 1.4 times as long."""
+"""The vision encoder's attention on the native CPU kernel. On a page, torch's own takes up to 1.4 times as long."""
 
 import torch
 import torch.nn.functional as F

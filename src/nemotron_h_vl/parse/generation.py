@@ -25,9 +25,8 @@ from nemotron_h_vl.parse.text_drafts import TextDrafter
 PUBLISHED_SETTINGS = {"max_new_tokens": 9000, "repetition_penalty": 1.1, "forced_eos_token_id": 2}
 # Where the draft head was measured to be faster; see docs/benchmarks.md.
 SPECULATES_BY_DEFAULT = {("cpu", torch.float32)}
-# The most draft tokens in a step. On a CPU, arithmetic limits a wider step, and on a GPU it costs next to nothing.
-DRAFT_TOKENS_ON_CPU = 7
-DRAFT_TOKENS_ON_GPU = 11
+# The most in a step. With its own token they fill two tiles of the CPU kernel, in under twice one token's time.
+DRAFT_TOKENS = 11
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ class ParseGenerationMixin(DecodingMixin):
 
     def _choose_draft_tokens(self, given: int | None, has_text: bool) -> int:
         if given is None:
-            return DRAFT_TOKENS_ON_CPU if self.lm_head.weight.is_cpu else DRAFT_TOKENS_ON_GPU
+            return DRAFT_TOKENS
         if not has_text:
             raise ValueError("num_draft_tokens needs draft_ids: the head alone guesses one token. Leave it out.")
         return positive_integer("num_draft_tokens", given)
