@@ -56,7 +56,7 @@ def test_a_text_that_differs_saves_steps_and_changes_nothing(model, inputs, plai
     assert_close(torch.stack(drafted.logits), torch.stack(plain.logits))
     stats = drafted.draft_stats
     assert stats.steps + stats.accepted == TOKENS - 1
-    assert stats.tokens_per_step > 2.3
+    assert stats.tokens_per_step > 2
     assert stats.accepted < stats.drafted
     last = plain.sequences[:, -1:]
     whole = model(plain.sequences, **{name: inputs[name] for name in ("pixel_values", "image_sizes", "content_sizes")})
@@ -69,11 +69,11 @@ def test_the_steps_replay_one_cuda_graph(cuda, inputs, plain):
     for text in (answer_of(plain), []):
         drafted = model.generate(**on_gpu, **DECODING | {"max_new_tokens": 16}, draft_ids=text, use_mtp=True)
         assert drafted.sequences[0, -16:-1].tolist() == answer_of(plain)[:15]  # the last is the forced end
-        assert (drafted.draft_stats.tokens_per_step > 2) == bool(text)
+        assert (drafted.draft_stats.accepted > 6) == bool(text)
     assert model.decoder.graph_slot.captures == 1
 
 
-def test_a_wrong_text_soon_adds_no_work(inputs):
+def test_a_wrong_text_adds_no_work(inputs):
     """Both texts have the same few tokens, so that short matches abound."""
     model, rng = parse_checkpoints.make_model(), random.Random(0)
     answer = iter(rng.choices(range(10, 40), k=150))
@@ -81,7 +81,7 @@ def test_a_wrong_text_soon_adds_no_work(inputs):
     steps = count_calls(model.decoder)
     wrong = rng.choices(range(10, 40), k=1000)
     output = model.generate(**inputs, **options, **DECODING | {"max_new_tokens": 150}, draft_ids=wrong, use_mtp=False)
-    assert 0 < output.draft_stats.drafted <= 30
+    assert output.draft_stats.drafted == 0
     assert len(steps) == 150 - output.draft_stats.accepted
 
 

@@ -186,7 +186,7 @@ class ModelParser(Parser):
         """All that needs no model, so that another thread can do it."""
         image = page.image
         pixels = image.width * image.height  # the page has passed the limit that counts
-        tensors = dict(self._processor.image_processor([image], return_tensors="pt", max_image_pixels=pixels))
+        tensors = dict(self._processor.image_processor.preprocess([image], return_tensors="pt", max_image_pixels=pixels))
         with self._tokenizer_lock:
             tensors |= self._processor(text=DEFAULT_PROMPT, return_tensors="pt")
             draft_ids = self._processor.draft_ids(page.text) if self._drafts_from_text() else []
@@ -194,7 +194,9 @@ class ModelParser(Parser):
 
     def _transcribe_batch(self, pages: Sequence[PageInputs]) -> list[Transcript]:
         model = self._model
-        inputs = {name: torch.cat([page.tensors[name].to(model.device) for page in pages]) for name in pages[0].tensors}
+        inputs: dict[str, Any] = {}
+        for name in pages[0].tensors:
+            inputs[name] = torch.cat([page.tensors[name].to(model.device) for page in pages])
         prompt_length = inputs["input_ids"].shape[1]
         criteria: list[StoppingCriteria] = []
         if self._stop_loops:

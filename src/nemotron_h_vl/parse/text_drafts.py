@@ -17,9 +17,8 @@ from torch import Tensor
 MATCH_LENGTHS = (6, 4, 3, 2, 1)  # the numbers of latest tokens that are looked up, until one is found
 SURE_LENGTH = 4  # after such a match, the text is a better guess than the head's, which costs a product more
 NEARBY = 4  # tokens past the place where the model was last seen reading
-# The text is used while it has foreseen this share of the latest twenty tokens or so. It is judged even while unused.
+# After a shorter match than the longest, the text is used only if it has foreseen this share of the latest tokens.
 LEAST_HIT_RATE = 0.35
-FIRST_HIT_RATE = 0.45
 RECENT_TOKENS = 20
 
 MOST_CHARACTERS = 100_000  # far more than the model can write for a page
@@ -54,7 +53,7 @@ class TextLookup:
         self.written: list[int] = []
         self.place = 0  # where the model was last seen reading
         self.match: Match | None = None  # of the tokens written so far
-        self.hit_rate = FIRST_HIT_RATE
+        self.hit_rate = 0.0
 
     @property
     def is_reliable(self) -> bool:
