@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from nemotron_h_vl.checkpoints.exhaustion import is_out_of_memory
+import torch
 
 # PDFium draws one page at a time. Scaling and normalising take about twice as long, and can run side by side.
 THREADS = 4
@@ -59,7 +59,7 @@ class BatchReader(Generic[Prepared, Answer]):
         except self._errors as error:
             if len(pages) == 1:
                 return [error.with_traceback(None)]  # whose frames would keep the tensors
-            lacks_memory = is_out_of_memory(error)
+            lacks_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
         half = (len(pages) + 1) // 2
         if lacks_memory:
             self.size = half

@@ -186,7 +186,8 @@ class ModelParser(Parser):
         """All that needs no model, so that another thread can do it."""
         image = page.image
         pixels = image.width * image.height  # the page has passed the limit that counts
-        tensors = dict(self._processor.image_processor.preprocess([image], return_tensors="pt", max_image_pixels=pixels))
+        image_processor = self._processor.image_processor
+        tensors = dict(image_processor.preprocess([image], return_tensors="pt", max_image_pixels=pixels))
         with self._tokenizer_lock:
             tensors |= self._processor(text=DEFAULT_PROMPT, return_tensors="pt")
             draft_ids = self._processor.draft_ids(page.text) if self._drafts_from_text() else []
