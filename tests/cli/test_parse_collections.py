@@ -10,7 +10,7 @@ from support.drawn_pages import answer, encrypted_pdf, grey_pdf, grey_server, ja
 from support.parse_command import failing, greys, listing, runner, saved
 
 from nemotron_h_vl.cli.main import main
-from nemotron_h_vl.documents import ServerParser, pdf_losses
+from nemotron_h_vl.documents import Document, ServerParser, pdf_losses
 
 
 def put(name, *levels):
@@ -126,6 +126,31 @@ def test_a_collection_can_be_moved_with_its_outputs(parse):
     assert (parse("new/in", "--output=new/out"), tree("new/out")) == ((0, [2]), {"a.pdf.md": greys(2)})
 
 
+def test_a_folder_can_be_renamed_without_its_outputs(parse):
+    put("old/a.pdf", 1)
+    parse("old", "--output=out")
+    Path("old").rename("new")
+    assert parse("new", "--output=out") == (0, [])
+    put("new/a.pdf", 2)
+    assert (parse("new", "--output=out"), tree("out")) == ((0, [2]), {"a.pdf.md": greys(2)})
+
+
+def test_a_look_into_a_folder_is_no_edit(parse):
+    parse("a.pdf", "--draw")
+    Path("a.boxes/.DS_Store").write_text("the window's size")
+    Path("a.boxes/Thumbs.db").write_text("previews")
+    put("a.pdf", 1)
+    assert (parse("a.pdf", "--draw"), listing("a.boxes")) == ((0, [1]), ["page-1.png"])
+    Path("a.boxes/.notes").write_text("mine")
+    put("a.pdf", 2)
+    assert (parse("a.pdf", "--draw"), "has been edited" in parse.errors) == ((1, []), True)
+
+
+@pytest.mark.parametrize("output", ["a.pdf", "a.pdf/out"])
+def test_a_file_is_no_place_for_outputs(parse, output):
+    assert (parse("a.pdf", f"--output={output}"), "a.pdf is a file" in parse.errors) == ((1, []), True)
+
+
 def test_other_runs_leave_the_pages_of_an_interrupted_one(parse, vllm, monkeypatch):
     name = "r" * 50
     put(f"{name}1.pdf", 1, 2, 3, 4)
@@ -148,14 +173,27 @@ def test_a_saved_document_is_written_out_without_a_model(parse, capsys):
     assert tree("out") == {"a.md": greys(20, 30)}
 
     Path("other.json").write_text("{}")
+    Path("merged.json").write_text(Document(pages=saved("a.json").pages * 2).to_json())
     for words, message in (
         (["a.json", "--pictures"], "need a.pdf"),
         (["a.json", "--dpi=72"], "has been read"),
+        (["a.json", "--model=other"], "--model is for reading"),
+        (["a.json", "--no-stop-loops"], "--no-stop-loops is for reading"),
         (["a.json", "--pages=4"], "no page 4"),
+        (["merged.json"], "has page 1 more than once"),
         (["a.json", "--format=json", "--overwrite"], "would replace the input"),
         (["other.json"], "'other.json': The JSON lacks"),
     ):
         assert (main(["parse", *words]), message in capsys.readouterr().err) == (1, True)
+
+
+def test_a_saved_document_finds_its_own_original_from_another_folder(parse, monkeypatch, tmp_path):
+    put("x/a.pdf", 1)
+    monkeypatch.chdir("x")
+    parse("a.pdf", "--format=json")
+    monkeypatch.chdir(tmp_path)  # which has another a.pdf
+    assert main(["parse", "x/a.json", "--draw"]) == 0
+    assert Image.open("a.boxes/page-1.png").getpixel((0, 0)) == (1, 1, 1)
 
 
 def test_the_work_for_a_file_does_not_grow_with_the_batch(parse, monkeypatch):

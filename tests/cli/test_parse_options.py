@@ -13,6 +13,7 @@ from support.drawn_pages import answer, block, grey_pdf, tabular
 from support.parse_command import failing, listing, saved
 
 from nemotron_h_vl.cli.main import main
+from nemotron_h_vl.client.openai import Client
 from nemotron_h_vl.documents import RenderOptions, ServerParser, save_pictures
 
 TABLE_BOX = (0.2, 0.3, 0.7, 0.8)  # in pixels: 100, 150, 350, 400
@@ -49,6 +50,9 @@ def test_a_file_without_any_answer_fails_unless_it_has_only_specks(parse, vllm):
     assert (parse("specks.png"), Path("specks.md").read_text()) == ((0, [250]), "")
     assert (parse("word.png"), parse("word.png")) == ((1, [250]), (1, []))
     assert "read nothing" in Path("word.md").read_text()
+    assert ("--overwrite" in parse.errors, "retries" in parse.errors) == (True, False)
+    vllm.on_page = failing()
+    assert (parse("word.png", "--overwrite"), Path("word.md").read_text()) == ((0, [250]), "grey 250\n")
 
 
 def test_pictures_and_charts_are_saved_and_linked(parse, vllm, scan):
@@ -130,8 +134,19 @@ def test_the_first_reading_stands_unless_the_second_is_sound(parse, vllm, scan, 
 def test_a_failed_second_pass_keeps_the_first_for_the_next_run(parse, vllm, scan):
     vllm.on_page = lambda level: failing(2)(level) or answer(FIRST_PASS)
     assert parse("my scan.png", "--second-pass") == (1, [1, 2])
+    assert Path("my scan.md").read_text().startswith("# Sales\n\n| a | 7 |\n| --- | --- |\n\n> **Page 1: The second")
     vllm.on_page = failing()
     assert parse("my scan.png", "--second-pass") == (0, [2])
+    assert Path("my scan.md").read_text() == "# Sales\n\n| a | 7 |\n| --- | --- |\n"
+
+
+@pytest.mark.parametrize("is_up", [True, False])
+def test_in_python_a_failed_second_pass_keeps_the_first(vllm, scan, monkeypatch, is_up):
+    monkeypatch.setattr(Client, "_is_up", lambda client: is_up)
+    vllm.on_page = lambda level: failing(2)(level) or answer(FIRST_PASS)
+    with pytest.warns(UserWarning, match="second pass failed.*Out of memory"):
+        (page,) = ServerParser(vllm.url, second_pass=True, retries=0).parse("my scan.png").pages
+    assert (page.error, [each.text for each in page.blocks]) == (None, ["Sales", tabular("a & 7")])
 
 
 def test_the_example_writes_the_files_that_two_benchmarks_score(parse, vllm, monkeypatch):

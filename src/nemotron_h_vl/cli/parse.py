@@ -8,8 +8,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from nemotron_h_vl.cli.arguments import OWN_FILES, Options
-from nemotron_h_vl.cli.output import USER_ERRORS, as_flag, report, report_error, report_warning
+from nemotron_h_vl.cli.output import USER_ERRORS, report, report_error, report_warning
 from nemotron_h_vl.cli.parse_backends import Backend, local_backend, open_local_model, server_backend
+from nemotron_h_vl.cli.parse_flags import LOCAL_FLAGS, READING_FLAGS, given_flags
 from nemotron_h_vl.cli.parse_inputs import Inputs, find_inputs, is_saved_document
 from nemotron_h_vl.cli.parse_job import Job, ReadingJob, RenderingJob
 from nemotron_h_vl.cli.parse_progress import PageProgress
@@ -22,6 +23,7 @@ from nemotron_h_vl.media.limits import Limits, file_limits
 
 
 def run(args: Namespace, options: Options) -> None:
+    _check_output_folder(args.output)
     inputs = find_inputs(args.files)
     needs_model = not all(is_saved_document(file.source) for file in inputs.files)
     local = open_local_model(args) if needs_model and args.server is None else None
@@ -44,6 +46,12 @@ def run(args: Namespace, options: Options) -> None:
     _conclude(jobs, len(inputs.files) + inputs.unreadable_folders)
 
 
+def _check_output_folder(output: Path) -> None:
+    for path in (output, *output.parents):
+        if path.is_file():
+            raise ValueError(f"--output takes a folder to write in, and {path} is a file.")
+
+
 def _open_jobs(inputs: Inputs, args: Namespace, limits: Limits, store: Store) -> list[Job]:
     jobs: list[Job] = []
     for file in inputs.files:
@@ -57,9 +65,9 @@ def _open_jobs(inputs: Inputs, args: Namespace, limits: Limits, store: Store) ->
 
 def _refuse_idle_flags(jobs: list[Job], args: Namespace) -> None:
     reading = [job for job in jobs if isinstance(job, ReadingJob)]
-    for name in ("dpi", "max_new_tokens", "second_pass", "break_loops"):
-        if getattr(args, name) and not reading:
-            raise ValueError(f"{as_flag(name)} is for reading pages, and a saved document has been read. Leave it out.")
+    idle = [] if reading else given_flags(args, ("server", "dpi", *LOCAL_FLAGS, *READING_FLAGS))
+    if idle:
+        raise ValueError(f"{idle[0]} is for reading pages, and a saved document has been read. Leave it out.")
     if args.dpi and not any(isinstance(job.file, Pdf) for job in reading):
         raise ValueError("--dpi is for PDFs, and images are read at their own size. Leave it out.")
 
@@ -142,5 +150,7 @@ def _conclude(jobs: list[Job], file_count: int) -> None:
         return
     message = f"{failures} of {file_count} files failed, in whole or in part."
     if any(job.is_written for job in jobs):
-        message += " The rest is written. The same command retries only what failed."
+        message += " The rest is written."
+        if any(job.has_pages_to_retry for job in jobs):
+            message += " The same command retries only what failed."
     raise ValueError(message)

@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from nemotron_h_vl.checkpoints.loading import ParseCheckpoint
 from nemotron_h_vl.cli.arguments import given
-from nemotron_h_vl.cli.parse_flags import DEFAULT_PARSE_MODEL, SERVER_FLAGS
+from nemotron_h_vl.cli.parse_flags import DEFAULT_PARSE_MODEL, READING_FLAGS, SERVER_FLAGS
 from nemotron_h_vl.cli.parse_store import Store
 from nemotron_h_vl.client.retries import ServerDownError
 from nemotron_h_vl.documents.parsers import ModelParser, Parser, ServerParser
 from nemotron_h_vl.parse.processing_nemotron_parse import NemotronParseProcessor
-
-READING_FLAGS = ("max_new_tokens", "second_pass", "stop_loops")  # that both parsers take
 
 
 class LocalModel(NamedTuple):

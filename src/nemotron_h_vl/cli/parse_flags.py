@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ PASSWORD_VARIABLE = "NEMOTRON_H_VL_PDF_PASSWORD"
 # The flags of `parse` that hold only without --server, and only with it.
 LOCAL_FLAGS = ("model", "revision", "device", "dtype", "mtp", "pdf_text", "batch_size", "break_loops")
 SERVER_FLAGS = ("served_model_name", "concurrency", "timeout", "retries")
+READING_FLAGS = ("max_new_tokens", "second_pass", "stop_loops")  # that both parsers take
 # The flags that change only some outputs, and which.
 FORMS_OF_FLAG = {
     "leave_out": ("markdown", "html", "csv", "pictures"),
@@ -64,7 +66,9 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
         default=os.environ.get(PASSWORD_VARIABLE),
         help=f"for PDFs that are encrypted (default: ${PASSWORD_VARIABLE})",
     )
-    parser.add_argument("--second-pass", action="store_true", help="read each table and chart again, by itself")
+    parser.add_argument(
+        "--second-pass", action="store_true", default=None, help="read each table and chart again, by itself"
+    )
     parser.add_argument(
         "--stop-loops", action=BooleanOptionalAction, help="end a page when the model loops (default: do)"
     )
@@ -117,11 +121,8 @@ def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
     else:
         misplaced = LOCAL_FLAGS
         complaint = "is for a local model, and not for --server"
-    for name in misplaced:
-        value = getattr(args, name)
-        if value is not None:
-            as_typed = as_flag(f"no_{name}" if value is False else name)
-            parser.error(f"{as_typed} {complaint}")
+    for flag in given_flags(args, misplaced):
+        parser.error(f"{flag} {complaint}")
     if (args.batch_size or 1) > 1 and (args.mtp or args.pdf_text):
         parser.error("--mtp and --pdf-text take one page at a time. Leave them out, or --batch-size")
     for name, forms in FORMS_OF_FLAG.items():
@@ -131,6 +132,12 @@ def check_parse_flags(parser: ArgumentParser, args: Namespace) -> None:
         render_options(args)
     except ValueError as error:
         parser.error(f"--leave-out: {error}")
+
+
+def given_flags(args: Namespace, names: Iterable[str]) -> list[str]:
+    """Those of these flags that are on the command line, as they were typed."""
+    values = {name: getattr(args, name) for name in names}
+    return [as_flag(f"no_{name}" if value is False else name) for name, value in values.items() if value is not None]
 
 
 def requested_forms(args: Namespace) -> set[str]:

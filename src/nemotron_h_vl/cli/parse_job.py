@@ -1,6 +1,7 @@
 """One input of `parse`, from its pages to its outputs."""
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from nemotron_h_vl.cli.parse_store import Receipt, Recipe, SavedPages, Store, di
 from nemotron_h_vl.documents import Document, Page
 from nemotron_h_vl.documents.document import describe_cut
 from nemotron_h_vl.documents.page_files import PageFile, Pdf, name_of, open_pages
-from nemotron_h_vl.documents.page_queue import NO_ANSWER, PageTask, failed_page
+from nemotron_h_vl.documents.page_queue import NO_ANSWER, PageTask, failed_page, has_failed
 from nemotron_h_vl.documents.second_pass import crop_boxes
 from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.limits import Limits
@@ -39,6 +40,7 @@ class Job:
         self.outputs = Outputs(args.output / given.name, requested_forms(args), render_options(args))
         self.has_succeeded = False
         self.is_written = False
+        self.has_pages_to_retry = False
         self._args = args
         self._store = store
         self._source = self.name  # as the outputs give it
@@ -89,6 +91,8 @@ class Job:
             return
         self.is_written = True
         self.has_succeeded = _is_complete(document)
+        if self.recipe.reader and _is_unanswered(document):
+            report_error(f"Nothing was read in {self.name}. With --overwrite, its pages are given to the model again.")
 
     def _take_up_saved_pages(self) -> None:
         raise NotImplementedError
@@ -109,7 +113,7 @@ class Job:
         report(f"Wrote {path}")
 
     def _recipe_for(self, form: str) -> Recipe:
-        return replace(self.recipe, style=digest([self.outputs.style(form), self._args.second_pass]))
+        return replace(self.recipe, style=digest([self.outputs.style(form), bool(self._args.second_pass)]))
 
     def _needs_writing(self, form: str) -> bool:
         path = self.outputs.paths[form]
@@ -122,6 +126,8 @@ class Job:
         unedited = self._store.receipt_for_content(path)
         receipt = unedited or next(iter(self._store.receipts(path)), None)
         if receipt and self._is_up_to_date(receipt, form):
+            if receipt.recipe.origin != self._origin:  # it has moved, and a later change to it is no other file
+                self._store.add_receipt(path, replace(receipt, recipe=self._recipe_for(form)))
             return False
         if is_taken(path):
             if receipt is None:
@@ -181,6 +187,10 @@ class ReadingJob(Job):
     def tasks(self) -> list[PageTask]:
         return [PageTask(self.file, number, self._first_passes.pop(number, None)) for number in self.remaining()]
 
+    def add(self, page: Page) -> None:
+        super().add(page)
+        self.has_pages_to_retry |= has_failed(page)
+
     def _take_up_saved_pages(self) -> None:
         for number in self.remaining():
             page = self._load(number)
@@ -196,13 +206,18 @@ class ReadingJob(Job):
         return self._load(number) is not None
 
     def _load(self, number: int) -> Page | None:
-        """A page that was drawn without its font is read again once the font is installed."""
         page = self.saved.load(number)
-        drawing_warnings = tuple(each for each in page.warnings if each != NO_ANSWER) if page else ()
-        if drawing_warnings and self.file.read(number).warnings != drawing_warnings:
+        if page and self._is_worth_reading_again(page):
             self.saved.forget(number)
             return None
         return page
+
+    def _is_worth_reading_again(self, page: Page) -> bool:
+        """An empty answer may have been the fault of a server, and a missing font may have been installed."""
+        if NO_ANSWER in page.warnings and self._args.overwrite:
+            return True
+        drawing_warnings = tuple(each for each in page.warnings if each != NO_ANSWER)
+        return bool(drawing_warnings) and self.file.read(page.number).warnings != drawing_warnings
 
 
 class RenderingJob(Job):
@@ -211,7 +226,11 @@ class RenderingJob(Job):
     def __init__(self, given: Input, args: Namespace, limits: Limits, store: Store, is_batch: bool) -> None:
         super().__init__(given, args, limits, store)
         document = self._read()
-        self.numbers = _choose_pages(args.pages, [page.number for page in document.pages], self.name, is_batch)
+        present = Counter(page.number for page in document.pages)
+        for number, count in present.items():
+            if count > 1:
+                raise ValueError(f"{self.name} has page {number} more than once. Give each page its own number.")
+        self.numbers = _choose_pages(args.pages, present, self.name, is_batch)
         self._source = document.source
         original = self._find_original()
         if original:
@@ -230,8 +249,10 @@ class RenderingJob(Job):
             return Document.from_json(stream.read())
 
     def _find_original(self) -> Path | None:
-        named = Path(str(self._source))
-        candidates = [named, Path(self.name).with_name(named.name)] if named.name else []
+        """The recorded path starts from where the command ran, which by default is where the JSON is."""
+        named = Path(self._source)
+        folder = Path(self.name).parent
+        candidates = [folder / named, named, folder / named.name]
         return next((path for path in candidates if path.is_file()), None)
 
     def _take_up_saved_pages(self) -> None:
@@ -245,7 +266,12 @@ def _is_complete(document: Document) -> bool:
     """One page without an answer may be a stain. A whole file without one has failed."""
     has_blocks = any(page.blocks for page in document.pages)
     has_warnings = any(page.warnings for page in document.pages)
-    return all(page.error is None for page in document.pages) and (has_blocks or not has_warnings)
+    return not any(map(has_failed, document.pages)) and (has_blocks or not has_warnings)
+
+
+def _is_unanswered(document: Document) -> bool:
+    has_blocks = any(page.blocks for page in document.pages)
+    return not has_blocks and any(NO_ANSWER in page.warnings for page in document.pages)
 
 
 def _choose_pages(ranges: list[PageRange] | None, present: Collection[int], name: str, is_batch: bool) -> list[int]:

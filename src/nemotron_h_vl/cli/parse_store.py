@@ -8,9 +8,12 @@ from pathlib import Path
 
 from nemotron_h_vl.checkpoints.staging import staged
 from nemotron_h_vl.documents import Document, Page
+from nemotron_h_vl.documents.document import describe_loss
+from nemotron_h_vl.documents.page_queue import has_failed
 from nemotron_h_vl.media.files import is_url
 
 STORE_NAME = ".nemotron-h-vl"
+FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # left by a look into a folder, which is no edit
 
 
 class SavedPages:
@@ -27,10 +30,10 @@ class SavedPages:
         return document.pages[0]
 
     def save(self, page: Page, second_pass: bool) -> None:
-        if page.error is None:
-            _replace(self._path(page.number, second_pass), Document(pages=(page,)).to_json())
+        if has_failed(page):
+            _replace(self._failure_mark(page.number), describe_loss(page) or "")
         else:
-            _replace(self._failure_mark(page.number), page.error)
+            _replace(self._path(page.number, second_pass), Document(pages=(page,)).to_json())
 
     def forget(self, number: int) -> None:
         for second_pass in (True, False):
@@ -133,7 +136,7 @@ def digest_of_output(output: Path) -> str:
     """Of a file, or of all that a folder holds."""
     hashes = {}
     for path in sorted([output, *output.rglob("*")]):
-        if path.is_file():
+        if path.is_file() and path.name not in FILE_MANAGERS_FILES:
             hashes[path.relative_to(output).as_posix()] = hashlib.sha256(path.read_bytes()).hexdigest()
     return digest(hashes)
 

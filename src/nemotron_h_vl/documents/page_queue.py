@@ -20,6 +20,7 @@ from nemotron_h_vl.documents.second_pass import crop_boxes, with_crops
 # What one page can cause. A GPU that runs out of memory raises a RuntimeError.
 PAGE_ERRORS = (MemoryError, OSError, RuntimeError, ValueError)
 NO_ANSWER = "The page is not blank, but the model read nothing on it."
+NO_SECOND_PASS = "The second pass failed, so the tables and charts are as they were first read:"
 
 
 class Transcript(NamedTuple):
@@ -86,6 +87,8 @@ def parse_pages(parser: Transcriber, tasks: Iterable[PageTask]) -> Iterator[Pars
         is_final = is_second_pass or not (parser._second_pass and crop_boxes(page))
         if not is_final:
             waiting.appendleft(task._replace(first_pass=page))
+        if task.first_pass is not None and page.error is not None:
+            page = without_second_pass(task.first_pass, page.error)
         yield ParsedPage(task.file, page, is_final, is_second_pass)
 
 
@@ -93,6 +96,15 @@ def failed_page(number: int, error: BaseException) -> Page:
     if isinstance(error, MemoryError) and not str(error):
         return Page(number=number, error="The memory ran out. Close other programs, or lower the dpi.")
     return Page(number=number, error=str(error) or type(error).__name__)
+
+
+def without_second_pass(first_pass: Page, error: str) -> Page:
+    return replace(first_pass, warnings=(*first_pass.warnings, f"{NO_SECOND_PASS} {error}"))
+
+
+def has_failed(page: Page) -> bool:
+    """In either pass."""
+    return page.error is not None or any(warning.startswith(NO_SECOND_PASS) for warning in page.warnings)
 
 
 def _run_in_turn(run: Callable[[PageTask], Result], waiting: deque[PageTask]) -> Iterator[Result]:

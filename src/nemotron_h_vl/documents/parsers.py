@@ -20,7 +20,14 @@ from nemotron_h_vl.documents.document import Document, Page, describe_loss
 from nemotron_h_vl.documents.loops import LoopStop, StreamWatch
 from nemotron_h_vl.documents.page_batches import BatchReader
 from nemotron_h_vl.documents.page_files import PageFile, PageSource, Pdf, RenderedPage, name_of, open_pages
-from nemotron_h_vl.documents.page_queue import PAGE_ERRORS, PageTask, Transcript, failed_page, parse_pages
+from nemotron_h_vl.documents.page_queue import (
+    PAGE_ERRORS,
+    PageTask,
+    Transcript,
+    failed_page,
+    parse_pages,
+    without_second_pass,
+)
 from nemotron_h_vl.documents.progress import Listener, TokenCounter, reporting_layers
 from nemotron_h_vl.media.limits import check_switch, file_limits, positive_integer, positive_number
 from nemotron_h_vl.parse.processing_nemotron_parse import DEFAULT_PROMPT, NemotronParseProcessor
@@ -82,15 +89,17 @@ class Parser:
         return self._finished_pages(file, file.select(pages))
 
     def _finished_pages(self, file: PageFile, numbers: list[int]) -> Iterator[Page]:
-        unfinished = set(numbers)
+        unfinished: dict[int, Page | None] = dict.fromkeys(numbers)  # with the first pass, if that is done
         try:
             for parsed in parse_pages(self, [PageTask(file, number) for number in numbers]):
                 if parsed.is_final:
-                    unfinished.remove(parsed.page.number)
+                    del unfinished[parsed.page.number]
                     yield parsed.page
+                else:
+                    unfinished[parsed.page.number] = parsed.page
         except ServerDownError as error:
-            for number in sorted(unfinished):
-                yield failed_page(number, error)
+            for number, first_pass in unfinished.items():
+                yield without_second_pass(first_pass, str(error)) if first_pass else failed_page(number, error)
 
     def _transcribe(self, page: RenderedPage) -> Transcript:
         raise NotImplementedError
