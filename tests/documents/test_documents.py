@@ -188,7 +188,7 @@ def test_spans_come_back_as_they_were_laid_out(seed):
         "no table",
         tabular("a & {b"),
         tabular("a & b")[:-5],
-        tabular("a") + " b " + tabular("c"),
+        tabular("a") + r" b \end{tabular}" + tabular("c"),
         r"\begin{tabular} c & b \end{tabular}",
         tabular(r"\multicolumn{2}{Total}{5}"),
         tabular(r"\multicolumn{999999999}{c}{a}"),
@@ -336,3 +336,16 @@ def test_a_document_saved_by_the_first_release_opens():
 def test_other_json_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         Document.from_json(json.dumps(json.loads(SAMPLE.read_bytes()) | change))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"number": 1', '"number": "1"', "number is '1'"),
+        ('"text": "Loss"', '"text": null', "text is None"),
+        ('"rows": 2', '"rows": 1', "outside its table"),
+    ],
+)
+def test_json_with_a_wrong_value_is_refused(old, new, message):
+    with pytest.raises(ValueError, match=f"damaged.*{message}"):
+        Document.from_json(json.dumps(json.loads(SAMPLE.read_bytes())).replace(old, new))

@@ -54,6 +54,19 @@ def test_a_chart_shows_every_panel_and_its_labels(kind):
         assert re.findall("Panel|<table>", html) == ["Panel", "<table>"] * 2
 
 
+def test_a_charts_closing_tag_is_no_cell():
+    document = read(block(CHART.replace("\n</chart>", "</chart>"), "Chart"))
+    assert document.to_markdown() == read(block(CHART, "Chart")).to_markdown()
+
+
+def test_a_block_may_hold_several_latex_tables():
+    first = tabular("a & " + tabular("b", "c"))
+    document = read(block(f"{first}\nBetween\n{tabular('d')}", "Table"))
+    assert [csv_rows(table) for table in document.pages[0].blocks[0].tables] == [[["a", "b\nc"]], [["d"]]]
+    for html in bodies(document):
+        assert re.findall("Between|<table>", html) == ["<table>", "Between", "<table>"]
+
+
 @pytest.mark.parametrize(
     ("cell", "text", "html"),
     [
@@ -121,6 +134,7 @@ def test_bold_runs_that_touch(text, runs):
         ("net_income = sales - costs", "net_income = sales - costs"),
         ("x_1 + y", "$$x_1 + y$$"),
         (r"\alpha<sup>2</sup> = 5%", r"$$\alpha^{2} = 5\%$$"),
+        (r"$5 \times 3 = $15 \text{for $n$}", r"$$\$5 \times 3 = \$15 \text{for $n$}$$"),
     ],
 )
 def test_a_formula_without_delimiters_is_math_only_if_it_is_latex(formula, markdown):
@@ -135,6 +149,8 @@ def test_a_formula_without_delimiters_is_math_only_if_it_is_latex(formula, markd
         (block("It goes<tbc>") + block("on<tbc>") + block("and on.") + block("New."), ["It goes on and on.", "New."]),
         (block("an exam-<tbc>") + block("Fig. 1", "Caption") + block("ple"), ["an example", "Fig. 1"]),
         (block("non-<tbc>") + block("European"), ["non-European"]),
+        (block("in 1990-<tbc>") + block("1995, a 3-<tbc>") + block("year plan"), ["in 1990-1995, a 3-year plan"]),
+        (block("**It goes<tbc>**") + block("on"), ["It goes on"]),
         (block("这是<tbc>") + block("一句话"), ["这是一句话"]),
         (block("a<tbc>") + block("Next", "Title") + block("b"), ["a", "b"]),
         (block("a<tbc>", "Footnote") + block("b"), ["a", "b"]),
@@ -195,6 +211,11 @@ def test_a_list_that_goes_on_in_the_next_column_is_not_nested():
     assert [depths(html) for html in bodies(read(output))] == [[("w0", 1), ("w1", 1)]] * 2
 
 
+def test_paragraphs_around_bullets_stay_paragraphs():
+    document = read(block("One\n\nTwo\n• a\n• b\n\nThree"))
+    assert document.to_markdown() == "One\n\nTwo\n\n- a\n\n- b\n\nThree\n"
+
+
 @pytest.mark.parametrize("text", ["•••• 1234", "- 5.000", "a • b"])
 def test_text_without_a_bullet_is_no_list(text):
     assert [(view.text.strip(), "li" in view.tags) for view in views(read(block(text)))] == [(text, False)] * 2
@@ -214,6 +235,12 @@ def test_a_picture_is_linked_by_its_place_among_all_the_blocks(kind):
     for html in bodies(document, options):
         assert dict(Shown(html).attributes)["src"] == "my%20%281%29%20%22r%22.pictures/%C3%A9%23.png"
         assert Shown(html).text.split() == ["words"]
+
+
+def test_a_picture_is_linked_in_a_folder_whose_name_is_not_utf_8():
+    options = RenderOptions(pictures={(1, 0): "caf\udce9/a.png"})
+    for html in bodies(read(block("", "Picture")), options):
+        assert dict(Shown(html).attributes)["src"] == "caf%E9/a.png"
 
 
 @pytest.mark.parametrize(

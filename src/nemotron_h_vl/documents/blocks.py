@@ -38,6 +38,7 @@ STUB = re.compile(rf"^{SECOND_CORNER}{CLASS}\s*\Z", re.MULTILINE)  # the end of 
 PROMPT_AND_END = re.compile(r"\A(?:</?s>|<pad>|<(?:predict|output)_\w+>)+|</s>(?:<pad>)*\Z")
 
 TO_BE_CONTINUED = "<tbc>"
+OPEN_END = re.compile(rf"{TO_BE_CONTINUED}[*_\s]*\Z")  # emphasis may close after it
 MARKERS = re.compile(rf"{TO_BE_CONTINUED}|\\<\|unk\|\\>|\\unknown(?![A-Za-z])")  # the others: an unreadable character
 BULLET_SIGN = r"[•◦▪▫●○‣∙](?![ \t]*[•◦▪▫●○‣∙])"  # several in a row hide digits, or are a rating
 # A box may be a checkbox, so it stays in its item's text.
@@ -106,7 +107,7 @@ def _read_block(match: re.Match[str], width: int, height: int) -> Block:
         return Block(kind=kind, box=box, text=text, table=tables[0], more_tables=tables[1:], problem=problem)
     if kind == "Table" and text:
         return Block(kind=kind, box=box, text=text, problem="unparsed")
-    return Block(kind=kind, box=box, text=text, is_continued=match["body"].rstrip().endswith(TO_BE_CONTINUED))
+    return Block(kind=kind, box=box, text=text, is_continued=bool(OPEN_END.search(match["body"])))
 
 
 def _read_box(match: re.Match[str], width: int, height: int) -> Box:

@@ -11,6 +11,7 @@ PROSE = ("Text", "List-item", "Bibliography", "Footnote", "Caption")
 # These may stand between the two parts.
 FLOATING = ("Page-header", "Page-footer", "Footnote", "Caption", "Picture", "Table", "Chart")
 BROKEN_WORD = re.compile(r"[^\W\d_][-\xad]\Z")
+BROKEN_AFTER_NUMBER = re.compile(r"\d[-\u2013]\Z")  # as in 1990-1995 and 3-year
 UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # Thai, Lao, Chinese, Japanese
 
 
@@ -48,6 +49,8 @@ def _join(first: str, rest: str) -> str:
     if BROKEN_WORD.search(first):
         is_only_a_break = first[-1] == "\xad" or rest[0].islower()
         return (first[:-1] if is_only_a_break else first) + rest
+    if BROKEN_AFTER_NUMBER.search(first):
+        return first + rest
     if UNSPACED_SCRIPT.match(first[-1]) and UNSPACED_SCRIPT.match(rest):
         return first + rest
     return f"{first} {rest}"

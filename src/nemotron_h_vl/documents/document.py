@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, fields
+from types import UnionType
 from typing import Any, TypeVar
 
 from nemotron_h_vl.documents import rendering
@@ -13,6 +14,8 @@ FORMAT = "nemotron-h-vl document"
 FORMAT_VERSION = 1
 # Keys that were added within the version. The JSON has them only where they are set.
 OPTIONAL_KEYS = ("more_tables", "is_continued", "looped", "warnings")
+# What the JSON may hold for a field of each type. People edit these files, and other programs write them.
+JSON_TYPES: dict[object, type | UnionType] = {str: str, str | None: str | None, int: int | float}
 
 Saved = dict[str, Any]  # a record as JSON gives it
 Record = TypeVar("Record", "Document", "Page", Block, Table, Cell)
@@ -116,12 +119,19 @@ def _restore_block(saved: Saved) -> Block:
 
 def _restore_table(saved: Saved) -> Table:
     cells = tuple(_restore(Cell, cell) for cell in saved["cells"])
-    return _restore(Table, saved, cells=cells)
+    table = _restore(Table, saved, cells=cells)
+    for cell in cells:
+        if cell.row not in range(table.rows) or cell.column not in range(table.columns):
+            raise IndexError(f"the cell in row {cell.row} and column {cell.column} is outside its table")
+    return table
 
 
 def _restore(kind: type[Record], saved: Saved, **restored_fields: object) -> Record:
     """Unknown keys are ignored, so that a later release can add some within a version."""
     names = [field.name for field in fields(kind) if field.name in saved or field.name not in OPTIONAL_KEYS]
     values = {name: saved[name] for name in names}
+    for field in fields(kind):
+        if field.type in JSON_TYPES and not isinstance(values[field.name], JSON_TYPES[field.type]):
+            raise TypeError(f"{field.name} is {values[field.name]!r:.100}")
     values.update(restored_fields)
     return kind(**values)

@@ -11,6 +11,7 @@ SIGN_OF_LATEX = re.compile(r"\\[A-Za-z]|\^|_\{|\b[^\W_]_[^\W_]\b")
 SCRIPT = re.compile(r"<(su[pb])>(.*?)</\1>")
 SCRIPT_SIGNS = {"sup": "^", "sub": "_"}
 BARE_PERCENT = re.compile(r"(?<!\\)%")  # LaTeX would take it for the start of a comment
+WORDS_OR_DOLLAR = re.compile(rf"(?P<words>{WORDS_IN_MATH.pattern})|(?<!\\)\$")
 
 
 def latex_of(block: Block) -> str | None:
@@ -23,7 +24,10 @@ def latex_of(block: Block) -> str | None:
     outside_words = WORDS_IN_MATH.sub("", block.text)
     if inline.MATH.search(outside_words) or DISPLAY_MATH.search(outside_words):
         return None
-    return _repair(block.text) if SIGN_OF_LATEX.search(block.text) else None
+    if not SIGN_OF_LATEX.search(block.text):
+        return None
+    # The dollars that are left belong to prices, and would end the math.
+    return _repair(WORDS_OR_DOLLAR.sub(lambda found: found["words"] or r"\$", block.text))
 
 
 def _repair(latex: str) -> str:

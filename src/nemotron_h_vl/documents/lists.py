@@ -8,6 +8,7 @@ from nemotron_h_vl.documents.blocks import BULLET_SIGN, Block
 
 BULLET_IN_TEXT = re.compile(rf"(?:^|<br ?/?>)([ \t]*){BULLET_SIGN}[ \t]*(?=\S)", re.MULTILINE)
 MARK = re.compile(r"^([ \t]*)(- |[0-9]{1,9}[.)] )", re.MULTILINE)
+BLANK_LINE = re.compile(r"\n\s*\n")
 MAX_DEPTH = 8
 
 # As shares of the page's width.
@@ -64,13 +65,18 @@ def _is_below(block: Block, before: Block, page_width: int) -> bool:
 def _read_items(block: Block, page_width: int) -> list[ListItem]:
     left = block.box[0] / page_width if block.box and page_width else 0.0
     unmarked, *parts = MARK.split(_with_dashes(block))
-    items = []
-    if unmarked.strip():
-        items.append(ListItem(block, "", unmarked.strip(), left))
+    items = _paragraphs(block, unmarked, left)
     for indent, mark, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         offset = left + SPACE_WIDTH * len(indent.expandtabs(4))
-        items.append(ListItem(block, mark, text.strip(), offset))
+        # In running text, a blank line ends the list.
+        own, *after = BLANK_LINE.split(text, maxsplit=1) if block.kind == "Text" else [text]
+        items.append(ListItem(block, mark, own.strip(), offset))
+        items += _paragraphs(block, "".join(after), left)
     return items
+
+
+def _paragraphs(block: Block, text: str, offset: float) -> list[ListItem]:
+    return [ListItem(block, "", each.strip(), offset) for each in BLANK_LINE.split(text) if each.strip()]
 
 
 def _with_dashes(block: Block) -> str:

@@ -13,14 +13,13 @@ from nemotron_h_vl.documents import charts, inline
 from nemotron_h_vl.documents.blocks import KINDS, Block
 from nemotron_h_vl.documents.continuations import join_continued
 from nemotron_h_vl.documents.formulas import latex_of
-from nemotron_h_vl.documents.lists import ListItem, is_list, nest_items
+from nemotron_h_vl.documents.lists import BLANK_LINE, ListItem, is_list, nest_items
 from nemotron_h_vl.documents.table_syntax import TABLE, unknown_commands
 from nemotron_h_vl.documents.tables import Table
 
 HEADING_LEVELS = {"Title": 1, "Section-header": 2}
 NOTES = {"unparsed": "This output could not be parsed:", "cut_off": "This output is unfinished:"}
 FENCED = re.compile(r"```(?P<language>[\w+#-]*)\n(?P<code>(?:(?!```).)*?)\n?```", re.DOTALL)
-BLANK_LINE = re.compile(r"\n\s*\n")
 STYLE = """body { font-family: sans-serif; line-height: 1.4; max-width: 60em; margin: 2em auto; padding: 0 1em }
 section + section { border-top: 1px solid #bbb; margin-top: 2em }
 table { border-collapse: collapse; margin: 1em 0 }
@@ -131,10 +130,11 @@ def _passages(page: PageContent, options: RenderOptions) -> list[Passage | list[
     for index, block in enumerate(page.blocks):
         if options.keeps(block):
             path = options.pictures.get((page.number, index))
-            if path and is_list(block):  # the picture goes ahead of the list
-                kept += [Passage(replace(block, text=""), quote(path)), Passage(block, None)]
+            url = quote(path, errors="surrogateescape") if path else None  # a file's name need not be UTF-8
+            if url and is_list(block):  # the picture goes ahead of the list
+                kept += [Passage(replace(block, text=""), url), Passage(block, None)]
             else:
-                kept.append(Passage(block, quote(path) if path else None))
+                kept.append(Passage(block, url))
 
     passages: list[Passage | list[ListItem]] = []
     for holds_items, group in groupby(kept, lambda passage: is_list(passage.block)):

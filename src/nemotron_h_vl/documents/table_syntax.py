@@ -8,8 +8,13 @@ from nemotron_h_vl.documents.latex_tables import read_tabular
 from nemotron_h_vl.documents.table_layout import lay_out, unplaced_cell
 from nemotron_h_vl.documents.tables import Cell, Table
 
-TABULAR = r"(?s:\\begin\{tabular\}(?:.*\\end\{tabular\}|.*))"
-PIPE_TABLE = r"^\|.*\n\|[ :]*-[-:| ]*$(?:\n\|.*)*"
+BEGIN = r"\\begin\{tabular\}"
+END = r"\\end\{tabular\}"
+NEITHER = rf"(?:(?!{BEGIN}|{END}).)*"
+WHOLE_TABULAR = rf"{BEGIN}{NEITHER}(?:{BEGIN}{NEITHER}{END}{NEITHER})*{END}"  # its cells may hold others
+# The last one reaches as far as it can, so that an end too many or too few is noticed.
+TABULAR = rf"(?s:{WHOLE_TABULAR}(?={NEITHER}{BEGIN})|{BEGIN}(?:.*{END}|.*))"
+PIPE_TABLE = r"^\|.*\n\|[ :]*-[-:| ]*$(?:\n\|(?:(?!</chart>).)*)*"
 TABLE = re.compile(f"{TABULAR}|{PIPE_TABLE}", re.MULTILINE)
 COMMAND = re.compile(r"\\[A-Za-z]+")
 UNESCAPED_PIPE = re.compile(r"(?<!\\)\|")
