@@ -22,7 +22,10 @@ struct Exact {
 
     // A tile's sums stay in registers.
     static constexpr int TILE_TOKENS = 6;
-    static constexpr int tile_rows(int tokens) { return tokens <= 2 || REGISTERS > 16 ? 4 : 2; }
+    static constexpr int tile_rows(int tokens) {
+        if (tokens == 1 && BITS >= 16 && LANES == 16) return 8;  // a Xeon reads memory fastest in eight streams
+        return tokens <= 2 || REGISTERS > 16 ? 4 : 2;
+    }
 
     typedef Floats Weights;
     typedef Floats Input;

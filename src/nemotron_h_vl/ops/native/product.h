@@ -10,7 +10,7 @@
 #include "threads.h"
 
 constexpr int CHUNK_ROWS = 64;
-constexpr int MOST_TILE_ROWS = 4;
+constexpr int MOST_TILE_ROWS = 8;
 constexpr int64_t SLAB_BYTES = 20 << 10;  // of a tile's inputs, which stay in the first cache for the whole chunk
 constexpr int64_t PASS_TOKENS = 256;      // prepared at a time, which stay in the last cache
 constexpr int64_t PREFETCH_BYTES = 1024;
