@@ -7,7 +7,6 @@ import argparse
 import importlib
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.common.generation import SETTLING_STEPS, time_streamed_step
+from benchmarks.common.generation import time_streamed_step
 from benchmarks.common.inputs import random_ids
-from benchmarks.common.llama_peer import LlamaPeer, native_llama, quantize
+from benchmarks.common.llama_peer import LlamaPeer, LlamaProcess, native_llama, quantize
 from benchmarks.common.measure import CPU, describe, medians, seconds_of
 from benchmarks.common.memory_speed import MemoryReader, bytes_of_a_step
 from benchmarks.common.models import SLICE, random_language_model
@@ -38,7 +37,7 @@ Row = list[str]
 class Entrant(NamedTuple):
     weights: str
     program: str
-    prefill: Callable[[], object]
+    time_prefill: Callable[[], float]
     time_step: Callable[[], float]
 
 
@@ -70,15 +69,13 @@ def format_rows(weights: str, plain: NemotronHForCausalLM, folder: Path, repeats
     model = plain if weights == "BF16" else packed_copy(plain, weights)
     ids = random_ids(1, PROMPT, CPU)
     logits = model(ids, logits_to_keep=1).logits[0, 0]
-    prefill = partial(model.generate, ids, max_new_tokens=1)
-    entrants = [
-        Entrant(weights, "This model", prefill, partial(time_streamed_step, model, STEPS, input_ids=ids[:, :2]))
-    ]
-    with ExitStack() as peers:
+    time_prefill = partial(seconds_of, partial(model.generate, ids, max_new_tokens=1), CPU)
+    time_step = partial(time_streamed_step, model, STEPS, input_ids=ids[:, :2])
+    entrants = [Entrant(weights, "This model", time_prefill, time_step)]
+    with LlamaProcess() as process:
         for form in PEERS[weights]:
             path = gguf_file(form, model if form == weights else plain, folder)
-            peer = peers.enter_context(closing(LlamaPeer(path)))
-            entrants.append(llama_entrant(form, peer, ids[0].tolist(), logits))
+            entrants.append(llama_entrant(form, process, path, ids[0].tolist(), logits))
         return timed_rows(entrants, bytes_of_a_step(model), repeats)
 
 
@@ -96,21 +93,13 @@ def gguf_file(form: str, model: NemotronHForCausalLM, folder: Path) -> Path:
     return unfinished.rename(path)
 
 
-def llama_entrant(form: str, peer: LlamaPeer, ids: list[int], our_logits: Tensor) -> Entrant:
-    similarity = torch.cosine_similarity(peer.prefill(ids), our_logits, dim=0).item()
+def llama_entrant(form: str, process: LlamaProcess, path: Path, ids: list[int], our_logits: Tensor) -> Entrant:
+    call = partial(process.call, path)
+    similarity = torch.cosine_similarity(call(LlamaPeer.prefill, ids), our_logits, dim=0).item()
     if not similarity > MIN_SIMILARITY:
         raise SystemExit(f"llama.cpp's {form} is another model: its logits have a cosine of {similarity:.2f} to ours.")
-
-    def feed_singly(tokens: list[int]) -> None:
-        for token in tokens:
-            peer.feed([token])
-
-    def time_step() -> float:
-        peer.prefill(ids[:2])
-        feed_singly(ids[:SETTLING_STEPS])
-        return seconds_of(partial(feed_singly, ids[:STEPS]), CPU) / STEPS
-
-    return Entrant(form, "llama.cpp", partial(peer.prefill, ids), time_step)
+    time_prefill = partial(call, LlamaPeer.time_prefill, ids)
+    return Entrant(form, "llama.cpp", time_prefill, partial(call, LlamaPeer.time_step, ids[:STEPS]))
 
 
 def timed_rows(entrants: list[Entrant], our_bytes: int, repeats: int) -> list[Row]:
@@ -119,7 +108,7 @@ def timed_rows(entrants: list[Entrant], our_bytes: int, repeats: int) -> list[Ro
     prefill_rounds = []
     step_rounds = []
     for _ in range(repeats):
-        prefill_rounds.append([seconds_of(entrant.prefill, CPU) for entrant in entrants])
+        prefill_rounds.append([entrant.time_prefill() for entrant in entrants])
         step_rounds.append([our_bytes / reader.bytes_a_second(), *(entrant.time_step() for entrant in entrants)])
     reading, *steps = medians(step_rounds)
 

@@ -3,16 +3,25 @@
 import ctypes
 import functools
 import importlib
+import multiprocessing
 import re
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from benchmarks.common.generation import SETTLING_STEPS
+from benchmarks.common.measure import CPU, seconds_of
+
 INSTALL = "pip install --force-reinstall --no-cache-dir --no-binary llama-cpp-python llama-cpp-python"
 # What llama.cpp's build must use on a CPU of each of torch's capabilities. All others are Arm's.
 NEEDED_FEATURES = {"AVX2": "AVX2", "AVX512": "AVX512"}
+Result = TypeVar("Result")
 
 
 def check_features(system_info: str, capability: str) -> list[str]:
@@ -75,6 +84,39 @@ class LlamaPeer:
             raise RuntimeError(f"llama.cpp could not take {len(ids)} more tokens.")
         self.llama.llama_synchronize(self.context)
 
-    def close(self) -> None:
-        self.llama.llama_free(self.context)
-        self.llama.llama_model_free(self.model)
+    def time_prefill(self, ids: list[int]) -> float:
+        return seconds_of(functools.partial(self.prefill, ids), CPU)
+
+    def time_step(self, ids: list[int]) -> float:
+        """The mean seconds for each of these tokens, after a short prompt."""
+        self.prefill(ids[:2])
+        self._feed_singly(ids[:SETTLING_STEPS])
+        return seconds_of(functools.partial(self._feed_singly, ids), CPU) / len(ids)
+
+    def _feed_singly(self, ids: list[int]) -> None:
+        for token in ids:
+            self.feed([token])
+
+
+class LlamaProcess(ProcessPoolExecutor):
+    """Runs peers apart from torch's products. llama.cpp sets up a thread's AMX registers once, and those reset them."""
+
+    def __init__(self) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"))
+
+    def call(self, path: Path, method: Callable[[LlamaPeer, list[int]], Result], ids: list[int]) -> Result:
+        """The file stays loaded until the process ends."""
+        try:
+            return self.submit(_call_peer, path, method, ids).result()
+        except BrokenProcessPool as error:
+            raise SystemExit(
+                f"llama.cpp crashed on {path.name}. On a CPU with AMX, GCC 12 drops its setup of the registers. Build "
+                f"it with `CXXFLAGS='-fno-tree-dse -fno-dse' {INSTALL}`."
+            ) from error
+
+
+_loaded_peer = functools.cache(LlamaPeer)
+
+
+def _call_peer(path: Path, method: Callable[[LlamaPeer, list[int]], Result], ids: list[int]) -> Result:
+    return method(_loaded_peer(path), ids)
