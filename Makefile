@@ -92,7 +92,7 @@ bench-parts: .venv/.test-tools
 	$(PIP) -e '.[test]'
 	touch $@
 
-# llama.cpp is compiled here, for this CPU, which takes minutes.
+# llama.cpp is compiled here, for this CPU, which takes minutes. For GCC 12 and AMX, see docs/benchmarks.md.
 .venv/.bench-tools: | .venv/.test-tools
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_METAL=OFF -DLLAVA_BUILD=OFF" \
 		$(PIP) --no-cache-dir --no-binary llama-cpp-python 'llama-cpp-python==0.3.38' 'gguf>=0.19'
