@@ -147,6 +147,8 @@ class ModelParser(Parser):
         if max_new_tokens is not None:
             self._options["max_new_tokens"] = positive_integer("max_new_tokens", max_new_tokens)
         self._use_pdf_text = None if use_pdf_text is None else check_switch("use_pdf_text", use_pdf_text)
+        if use_pdf_text and not self._takes_drafts:
+            raise ValueError("use_pdf_text needs newer code than this checkpoint's. Call register() before loading it.")
         self._tokenizer_lock = threading.Lock()  # a fast tokenizer changes its own settings as it is called
 
         size = self._choose_batch_size(batch_size)
@@ -168,6 +170,11 @@ class ModelParser(Parser):
         use_mtp: bool | None = self._options.get("use_mtp", self._model.generation_config.use_mtp)
         return use_mtp
 
+    @property
+    def _takes_drafts(self) -> bool:
+        """With `trust_remote_code`, the model and the processor may be the first release's, which do not."""
+        return hasattr(self._processor, "draft_ids") and hasattr(self._model, "release_cuda_graph")
+
     def _choose_batch_size(self, given: int | None) -> int:
         speculates = self._use_mtp or self._use_pdf_text
         if given is None:
@@ -183,6 +190,8 @@ class ModelParser(Parser):
     def _drafts_from_text(self) -> bool:
         if self._use_pdf_text is not None:
             return self._use_pdf_text
+        if not self._takes_drafts:
+            return False
         settings = self._model.generation_config
         if (settings.num_beams or 1) > 1 or (settings.num_return_sequences or 1) > 1 or settings.use_cache is False:
             return False
