@@ -84,6 +84,21 @@ def test_a_videos_own_sound_follows_it(processor, tmp_path):
         processor(text="<video>", videos=clip(0, 32, 32, 2), use_audio_in_video=True)
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"audio": [0.1] * 9, "sample_rate": 8000}, "sampling_rate, not sample_rate"),
+        ({"audio": [0.1] * 9, "sr": 8000}, "sampling_rate, not sr"),
+        ({"audio": {"array": [0.1] * 9}, "sampling_rate": 8000}, "this one has array"),
+        ({"audio": {"raw": [0.1] * 9, "sampling_rate": 8000}}, "this one has raw"),
+        ({"audio": [0.1] * 9, "audio_start": 1}, "audio_start is not supported"),
+    ],
+)
+def test_a_sound_part_is_refused_rather_than_heard_otherwise_than_it_asks(processor, fields, message):
+    with pytest.raises(ValueError, match=message):
+        chat_inputs(processor, [says("user", {"type": "audio", **fields})])
+
+
 def test_every_form_of_a_sound_part_gives_the_same_features(processor, tmp_path):
     samples = sound(0, 8000, 32_000)
     path = write_sound(tmp_path / "a.wav", [samples], 32_000)
@@ -92,6 +107,8 @@ def test_every_form_of_a_sound_part_gives_the_same_features(processor, tmp_path)
     for part in (
         {"type": "audio", "path": str(path)},
         {"type": "audio", "audio": (samples, 32_000)},
+        {"type": "audio", "audio": (32_000, samples)},
+        {"type": "audio", "audio": (samples, 32_000), "sampling_rate": 32_000},
         {"type": "audio", "audio": samples, "sampling_rate": 32_000},
         {"type": "audio", "audio": {"array": samples, "sampling_rate": 32_000, "path": None}},
         {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{encoded}"}},

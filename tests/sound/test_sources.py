@@ -48,7 +48,7 @@ def test_an_array_at_any_rate(rate):
     channels = np.stack(stereo(rate))
     pcm = (channels * 2**15).astype(np.int16)
     for array in (channels, channels.T.astype(np.float64), pcm, torch.from_numpy(channels), channels.mean(0).tolist()):
-        for source in ((array, rate), {"array": array, "sampling_rate": rate}):
+        for source in ((array, rate), (rate, array), {"array": array, "sampling_rate": rate}):
             (only,) = each_sound([[source]])
             samples = read(only)
             assert (len(samples), samples.dtype) == (16_000, torch.float32)
@@ -106,11 +106,23 @@ def test_a_wav_file_that_is_cut_off_is_read_with_a_warning(tmp_path):
         (np.zeros(9, np.int64), "not int64"),
         ((np.zeros(9), 44.1), "sampling_rate must be an integer"),
         ((np.zeros(9), 16), "from 1,000 to"),
+        ({"array": np.zeros(9), "sample_rate": 8000}, "has array, sample_rate"),
+        ({"raw": np.zeros(9), "sampling_rate": 8000}, "has raw, sampling_rate"),
     ],
 )
 def test_an_array_that_is_no_sound_is_refused(source, message):
     with pytest.raises(ValueError, match=message):
         read(source)
+
+
+@pytest.mark.filterwarnings("error")
+def test_16_bit_values_in_another_dtype_give_a_warning():
+    pcm = (tone(440, 0.1) * 2**15).astype(np.int16)
+    for array in (pcm.astype(np.int32), pcm.astype(np.float32), pcm.tolist()):
+        with pytest.warns(UserWarning, match="reach 13,107.*int16"):
+            read(array)
+    for array in (pcm.astype(np.int32) << 16, np.zeros(9, np.int32), pcm // 5000, tone(440, 0.1) * 4):
+        read(array)
 
 
 def test_a_long_sound_is_refused_before_it_is_decoded(tmp_path):

@@ -15,7 +15,8 @@ PART_TYPES = {
     "audio": ("audio", "audio_url", "input_audio"),
 }
 OTHER_SOURCE_KEYS = ("url", "path", "base64")
-CLIP_KEYS = ("video_start", "video_end")  # as lmms-eval and Qwen's tools ask for a stretch of a video
+CLIP_KEYS = ("video_start", "video_end", "audio_start", "audio_end")  # as lmms-eval and Qwen's tools ask for a stretch
+OTHER_RATE_KEYS = ("sample_rate", "sr")  # torchaudio's and librosa's names for sampling_rate
 
 Message: TypeAlias = dict[str, Any]  # a role, content, and any other field that a template reads
 Part: TypeAlias = dict[str, Any]  # an item of a message's content: a type, and text or the source of a medium
@@ -161,7 +162,7 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
         raise ValueError(f"{', '.join(misplaced)} is an option of the call, not of one {kind} in a message.")
     clip_keys = [key for key in given if key in CLIP_KEYS]
     if clip_keys:
-        raise ValueError(f"{', '.join(clip_keys)} is not supported: a video is shown whole. Cut it first.")
+        raise ValueError(f"{', '.join(clip_keys)} is not supported: the model gets the whole {kind}. Cut it first.")
     keys = source_keys(part, kind)
     if len(keys) > 1:
         raise ValueError(f"A part holds one {kind}, but this one has {len(keys)}: {', '.join(given)}.")
@@ -173,13 +174,16 @@ def _read_part(part: Any, role: str, chat: Chat, call_options: Collection[str]) 
 
 def _read_sound(part: Part, key: str) -> Any:
     source = part[key]
-    if isinstance(source, Mapping) and source.get("array") is not None:  # a data set's, with its rate
-        return source
+    for other_name in OTHER_RATE_KEYS:
+        if part.get(other_name) is not None:
+            raise ValueError(f"The rate of a sound in a message is sampling_rate, not {other_name}.")
     if key == "input_audio":  # OpenAI's {"data": ..., "format": ...}
         data = source.get("data") if isinstance(source, Mapping) else None
         if not isinstance(data, str):
             raise ValueError("input_audio is {'data': ..., 'format': ...}, with the file in base64.")
         return _read_source({"base64": data}, "base64")
+    if isinstance(source, Mapping) and (source.get("array") is not None or not _read_source(part, key)):
+        return source  # it names no file, so it has to be a data set's samples with their rate
     source = _read_source(part, key)
     return source if part.get("sampling_rate") is None else {"array": source, "sampling_rate": part["sampling_rate"]}
 

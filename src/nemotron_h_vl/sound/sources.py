@@ -1,5 +1,6 @@
 """Whatever a caller has as a sound -> mono samples at 16 kHz."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias, cast
@@ -15,10 +16,11 @@ from nemotron_h_vl.sound.files import SAMPLING_RATE, SoundFile, resample
 
 MAX_CHANNELS = 8
 RATES = range(1_000, 768_001)  # in Hz. A rate outside them is a mistake, such as kHz
+LOUDEST_FLOAT = 100  # far beyond any overshoot of a decoder or a mix
 
 Samples: TypeAlias = np.ndarray | Tensor | Sequence[float]
-# Samples may come with their rate: as (samples, rate), or as a data set's {"array": ..., "sampling_rate": ...}.
-SoundSource: TypeAlias = FileSource | Samples | tuple[Samples, int] | Mapping[str, Any]
+# Samples may come with their rate: in a pair, or as a data set's {"array": ..., "sampling_rate": ...}.
+SoundSource: TypeAlias = FileSource | Samples | tuple[Samples, int] | tuple[int, Samples] | Mapping[str, Any]
 Sounds: TypeAlias = SoundSource | Tiled | Sequence["Sounds"] | None
 
 
@@ -50,6 +52,7 @@ class Sound:
             mono = (mono - centre) / half_range
         if not np.isfinite(mono).all():
             raise ValueError("The sound has samples that are NaN or infinite.")
+        _warn_of_wrong_scale(self.channels)
         return torch.from_numpy(resample(mono, self.rate))
 
 
@@ -63,8 +66,10 @@ def each_sound(sounds: Sounds) -> Iterator[SoundSource]:
 
 
 def is_list_of_sounds(value: object) -> bool:
-    """And neither a list of samples nor (samples, rate), which both end in a number."""
-    return isinstance(value, list | tuple) and not (value and isinstance(value[-1], Real))
+    """And neither a list of samples nor a pair of samples and rate, which have a number at an end."""
+    if not isinstance(value, list | tuple):
+        return False
+    return not any(isinstance(end, Real) for end in (*value[:1], *value[-1:]))
 
 
 def check_rate(rate: object) -> int:
@@ -80,12 +85,41 @@ def _unwrap(source: Any) -> tuple[Any, object]:
         decoded = source.get_all_samples()
         return decoded.data, decoded.sample_rate
     if isinstance(source, Mapping):
-        if source.get("array") is not None:
-            return source["array"], source.get("sampling_rate")
-        return source.get("bytes") or source.get("path"), None
-    if isinstance(source, list | tuple) and len(source) == 2 and not isinstance(source[0], Real):
-        return source[0], source[1]
+        return _unwrap_dict(source)
+    if isinstance(source, list | tuple) and len(source) == 2:
+        first, second = source
+        if not isinstance(first, Real):
+            return first, second
+        if not isinstance(second, Real):  # Gradio's order, and SciPy's
+            return second, first
     return source, None
+
+
+def _unwrap_dict(source: Mapping[str, Any]) -> tuple[Any, object]:
+    """Samples must have their rate, or one under another key would go unnoticed."""
+    samples = source.get("array")
+    rate = source.get("sampling_rate")
+    if samples is not None and rate is not None:
+        content, own_rate = _unwrap(samples)
+        return content, own_rate or rate
+    file = source.get("bytes") or source.get("path")
+    if samples is None and file:
+        return file, None
+    given = ", ".join(key for key, value in source.items() if value is not None) or "none of them"
+    raise ValueError(f"A sound's dict has array and sampling_rate, or bytes, or path; this one has {given}.")
+
+
+def _warn_of_wrong_scale(samples: np.ndarray) -> None:
+    """16-bit values that were cast to floats are 90 dB too loud, and those cast to int32 are nearly silent."""
+    peak = max(-float(samples.min()), float(samples.max()))
+    is_too_loud = samples.dtype.kind == "f" and peak > LOUDEST_FLOAT
+    is_too_quiet = samples.dtype == np.int32 and 0 < peak <= 2**15
+    if is_too_loud or is_too_quiet:
+        warnings.warn(
+            f"The sound's samples reach {peak:,.0f}, but full scale is {'1' if is_too_loud else '2**31'} for "
+            f"{samples.dtype}. If they are 16-bit values, pass them as an array of int16.",
+            stacklevel=1,
+        )
 
 
 def _channels_first(samples: object) -> np.ndarray:
