@@ -16,6 +16,7 @@ from nemotron_h_vl.prompts.options import media_options, refuse_unknown
 from nemotron_h_vl.training.rows import Row, name_row, read_row
 
 # Every projection of the language layers. Nothing in the vision encoder, projector or head has one of these names.
+# Omni's sound encoder and Super VL's draft head do, and PEFT needs `exclude_modules` to leave them out.
 LORA_TARGETS = ["in_proj", "out_proj", "up_proj", "down_proj", "q_proj", "k_proj", "v_proj", "o_proj"]
 TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "assistant_masks", "labels")
 
