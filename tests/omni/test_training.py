@@ -35,6 +35,12 @@ def test_only_the_answers_are_labelled_and_each_keeps_its_reasoning(processor):
     assert (batch["audio_num_frames"].tolist(), batch["video_pruning_rate"]) == ([112, 18], 0)
 
 
+def test_a_rows_rate_is_for_its_sounds_that_state_none(processor):
+    samples = sound(0, 8000)
+    row = {"messages": ROWS[0]["messages"], "audios": [samples, (samples, 32_000)], "sampling_rate": 8000}
+    assert ChatCollator(processor)([row])["audio_num_frames"].tolist() == [100, 25]
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @torch.no_grad()
 def test_a_batch_has_the_loss_of_its_rows(model, processor, packed):

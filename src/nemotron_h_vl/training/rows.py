@@ -10,6 +10,7 @@ from nemotron_h_vl.prompts.messages import Message, Part, content_parts, copy_me
 from nemotron_h_vl.sound.sources import each_sound
 
 # `messages`, and optionally `tools`, `id`, and media in `image`, `images`, `video`, `videos`, `audio` or `audios`.
+# `sampling_rate` is for its arrays of sound that state none.
 Row: TypeAlias = Mapping[str, Any]
 
 
@@ -52,7 +53,16 @@ def _messages_with_media(row: Row) -> list[Message]:
     _fill_parts(prompts, "audio", list(each_sound([row.get("audio"), row.get("audios")])))
     _fill_parts(prompts, "video", videos)
     _fill_parts(prompts, "image", images)
+    if row.get("sampling_rate") is not None:
+        _fill_rate(prompts, row["sampling_rate"])
     return messages
+
+
+def _fill_rate(prompts: list[Message], rate: object) -> None:
+    for message in prompts:
+        for part in message["content"]:
+            if isinstance(part, dict) and part.get("type") == "audio" and part.get("sampling_rate") is None:
+                part["sampling_rate"] = rate
 
 
 def _fill_parts(prompts: list[Message], kind: str, sources: Sequence[object]) -> None:
