@@ -35,9 +35,10 @@ def test_only_the_answers_are_labelled_and_each_keeps_its_reasoning(processor):
     assert (batch["audio_num_frames"].tolist(), batch["video_pruning_rate"]) == ([112, 18], 0)
 
 
-def test_a_rows_rate_is_for_its_sounds_that_state_none(processor):
+@pytest.mark.parametrize("column", ["sampling_rate", "sample_rate", "sr"])
+def test_a_rows_rate_is_for_its_sounds_that_state_none(processor, column):
     samples = sound(0, 8000)
-    row = {"messages": ROWS[0]["messages"], "audios": [samples, (samples, 32_000)], "sampling_rate": 8000}
+    row = {"messages": ROWS[0]["messages"], "audios": [samples, (samples, 32_000)], column: 8000}
     assert ChatCollator(processor)([row])["audio_num_frames"].tolist() == [100, 25]
 
 

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 from nemotron_h_vl.media.images import each_image
 from nemotron_h_vl.prompts.chat_templates import Tool
-from nemotron_h_vl.prompts.messages import Message, Part, content_parts, copy_message, source_keys
+from nemotron_h_vl.prompts.messages import OTHER_RATE_KEYS, Message, Part, content_parts, copy_message, source_keys
 from nemotron_h_vl.sound.sources import each_sound
 
 # `messages`, and optionally `tools`, `id`, and media in `image`, `images`, `video`, `videos`, `audio` or `audios`.
-# `sampling_rate` is for its arrays of sound that state none.
+# `sampling_rate`, `sample_rate` or `sr` is for its arrays of sound that state none.
 Row: TypeAlias = Mapping[str, Any]
 
 
@@ -53,8 +53,9 @@ def _messages_with_media(row: Row) -> list[Message]:
     _fill_parts(prompts, "audio", list(each_sound([row.get("audio"), row.get("audios")])))
     _fill_parts(prompts, "video", videos)
     _fill_parts(prompts, "image", images)
-    if row.get("sampling_rate") is not None:
-        _fill_rate(prompts, row["sampling_rate"])
+    rates = [row[key] for key in ("sampling_rate", *OTHER_RATE_KEYS) if row.get(key) is not None]
+    if rates:
+        _fill_rate(prompts, rates[0])
     return messages
 
 
