@@ -166,6 +166,34 @@ def test_an_answer_is_replaced_if_its_file_has_changed_or_it_has_more_room(batch
     assert [row["completion_tokens"] for row in rows()] == [4, 4, 6]
 
 
+def test_a_document_that_has_changed_keeps_none_of_its_old_pages(batch):
+    grey_pdf(Path("in/book.pdf"), 0, 100, 200)
+    batch("What?", "in")
+    batch("What?", "in", "--pages=1")
+    assert len(rows()) == 3
+    grey_pdf(Path("in/book.pdf"), 50)
+    batch("What?", "in")
+    assert [row["page"] for row in rows()] == [1]
+
+
+def test_a_chat_that_moves_to_another_line_takes_its_answer_along(batch, calls):
+    def run(*texts, status=0):
+        """The length of each line's prompt tells the chats apart."""
+        lines = [json.dumps({"messages": [says("user", text)]}) if text else "{" for text in texts]
+        Path("chats.jsonl").write_text("\n".join(lines))
+        batch("chats.jsonl", status=status)
+        return sorted((row["line"], row.get("prompt_tokens")) for row in rows())
+
+    (_, one), (_, two), _ = run("A", "A B", "A B")
+    assert one != two
+    calls.clear()
+    assert run(None, "A B", "A", "A B", status=1) == [(1, None), (2, two), (3, one), (4, two)]
+    assert run("A B", "A") == [(1, two), (2, one)]
+    assert not calls
+    assert run("A", "A", "A B") == [(1, one), (2, one), (3, two)]
+    assert list(map(len, calls)) == [1]
+
+
 def test_rows_of_another_job_and_other_files_are_left_alone(batch):
     write_pictures(1)
     batch("What?", "in")

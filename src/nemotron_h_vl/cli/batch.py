@@ -1,6 +1,5 @@
 """`nemotron-h-vl batch`: one question for many files, or many chats, with the answers in a JSONL file."""
 
-import os
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -12,11 +11,11 @@ from typing import Protocol
 from tqdm import tqdm
 
 from nemotron_h_vl.checkpoints.staging import check_destination
-from nemotron_h_vl.cli.answering import length_of
 from nemotron_h_vl.cli.arguments import Options, given
 from nemotron_h_vl.cli.batch_inputs import Task, TaskMaker, digest_of, find_files, without_found_sounds
 from nemotron_h_vl.cli.batch_local import LocalBackend
 from nemotron_h_vl.cli.batch_results import PLACE_FIELDS, Job, Key, Results, key_of, locked
+from nemotron_h_vl.cli.batch_resuming import rows_to_keep
 from nemotron_h_vl.cli.batch_server import ServerBackend
 from nemotron_h_vl.cli.output import report, report_error
 from nemotron_h_vl.cli.pages import PageChoice
@@ -56,15 +55,14 @@ def run(args: Namespace, options: Options) -> None:
         results = Results(args.output, job, args.overwrite)
         next(results.earlier_rows(), None)  # another job's file is refused before every input is read
         tasks = _list_tasks(files, backend.limits, args)
-        done = {key_of(row) for row in results.earlier_rows() if _still_holds(row, tasks, args)}
-        remaining = {key: task for key, task in tasks.items() if key not in done}
+        done = tasks.keys() & map(key_of, rows_to_keep(results.earlier_rows(), tasks, args))
+        remaining = [task for key, task in tasks.items() if key not in done]
         if done:
             report(f"Resuming: {len(done):,} of {len(tasks):,} rows are done")
-        if any(task.error is None for task in remaining.values()):
+        if any(task.error is None for task in remaining):
             backend.start()
-        sources = {source for source, _ in tasks}
-        results.keep_only(lambda row: key_of(row) not in remaining and not _is_past_failure(row, sources))
-        counts = _answer(list(remaining.values()), backend, results, len(done))
+        results.rewrite(rows_to_keep(results.earlier_rows(), tasks, args))
+        counts = _answer(remaining, backend, results, len(done))
 
     report(f"Wrote {counts['answered']:,} answer(s) to {args.output}")
     if counts["cut off"]:
@@ -82,24 +80,6 @@ def _list_tasks(files: list[str], limits: Limits, args: Namespace) -> dict[Key, 
     if all(task.error is None for task in tasks.values()):  # a file that did not open may be the PDF
         choice.check_used()
     return tasks
-
-
-def _still_holds(row: JsonObject, tasks: dict[Key, Task], args: Namespace) -> bool:
-    """An answer is given up only for a better one: to an input that has changed, or with more room."""
-    task = tasks.get(key_of(row))
-    if task is None or "error" in row:
-        return False
-    if task.error is not None:
-        return True
-    has_more_room = not row.get("finished") and row.get("completion_tokens", 0) < length_of(args, "reasoning" in row)
-    return row.get("digest") == task.digest and not has_more_room
-
-
-def _is_past_failure(row: JsonObject, sources: set[str]) -> bool:
-    """Its file is tried again now, or has been deleted."""
-    source, _ = key_of(row)
-    is_gone = not URL.match(source) and not os.path.lexists(source)
-    return "error" in row and (source in sources or is_gone)
 
 
 def _answer(tasks: list[Task], backend: Backend, results: Results, done: int) -> Counter[str]:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -72,11 +72,11 @@ class Results:
                 elif line.strip() and not _is_cut_short(line):
                     raise ValueError(f"{self.path}, line {number} is not a row that batch wrote. {START_AGAIN}")
 
-    def keep_only(self, is_kept: Callable[[JsonObject], bool]) -> None:
+    def rewrite(self, rows: Iterable[JsonObject]) -> None:
         """Before any new row is written, so that the file never has two for one input."""
         with staged(self.path, overwrite=True) as new:
             with new.open("wb") as file:
-                file.writelines(_encode(row) for row in self.earlier_rows() if is_kept(row))
+                file.writelines(map(_encode, rows))
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave an empty file in place of the answers
             if self.path.exists():
