@@ -105,7 +105,14 @@ def test_a_schema_as_windows_saves_it_holds_after_the_reasoning(ask, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{", "is not JSON"), ("[]", "not a JSON schema"), ('{"type": "cat"}', "cannot be enforced")]
+    ("text", "message"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "not a JSON schema"),
+        ('{"type": "cat"}', "cannot be enforced: Invalid type: cat"),
+        ('{"colour": "string"}', "only the keys ['colour']"),
+        ('{"type": "json_schema", "json_schema": {"schema": {"properties": {}}}}', 'has no "type"'),
+    ],
 )
 def test_a_bad_schema_gets_one_line_before_the_weights_are_loaded(ask, tmp_path, text, message):
     (tmp_path / "schema.json").write_text(text)

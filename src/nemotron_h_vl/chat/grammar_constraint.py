@@ -40,6 +40,7 @@ class Grammar:
 def _check(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
         reason = matcher.get_error().splitlines()[0]  # the rest quotes the grammar
+        reason = reason.rpartition("failed to compile JSON schema: ")[2]  # without its place in the grammar
         raise ValueError(f"The schema cannot be enforced: {reason}. Correct it, or leave that part out.")
 
 

@@ -10,6 +10,9 @@ Schema: TypeAlias = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
 NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
+# Without one of these, a schema allows some JSON that its writer did not mean, since unknown keys count for nothing.
+TYPING_KEYWORDS = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+ANNOTATIONS = {"$schema", "title", "description"}
 # As json.dumps writes it. Where white space is free, a model can write it until the limit.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -40,11 +43,20 @@ def read_response_format(given: object) -> Schema | None:
     if given == {"type": "json_object"}:
         return ANY_OBJECT
     if given.get("type") != "json_schema":
-        return given
+        return _checked(given)
     wrapped = given.get("json_schema")
     if not isinstance(wrapped, Mapping) or not isinstance(wrapped.get("schema"), Mapping):
         raise ValueError('A response_format of type json_schema needs {"json_schema": {"schema": {...}}}.')
-    schema: Schema = wrapped["schema"]
+    return _checked(wrapped["schema"])
+
+
+def _checked(schema: Schema) -> Schema:
+    """People write an example of the answer in place of its schema."""
+    if schema.keys() - ANNOTATIONS and TYPING_KEYWORDS.isdisjoint(schema):
+        raise ValueError(
+            f'The schema has no "type", only the keys {list(schema)!r:.100}. Write a JSON schema, such as '
+            '{"type": "object", "properties": {"colour": {"type": "string"}}, "required": ["colour"]}.'
+        )
     return schema
 
 
