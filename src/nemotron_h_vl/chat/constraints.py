@@ -97,8 +97,7 @@ class Constraints:
 
 def _choose_functions(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> list[Schema]:
     """Those that the model may call."""
-    described = [tool if isinstance(tool, Mapping) else get_json_schema(tool) for tool in tools]
-    functions: list[Schema] = [tool.get("function") or tool for tool in described]
+    functions = [_function_of(tool) for tool in tools]
     if choice in ("auto", "none"):
         return functions if choice == "auto" else []
     if choice != "required":
@@ -110,3 +109,13 @@ def _choose_functions(tools: Sequence[Tool], choice: str | Mapping[str, Any]) ->
     if not functions:
         raise ValueError(f"tool_choice is {choice!r:.100}, but there is no such tool. Add it to tools.")
     return functions
+
+
+def _function_of(tool: Tool) -> Schema:
+    described = tool if isinstance(tool, Mapping) else get_json_schema(tool)
+    function = described.get("function") or described
+    has_name = isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    if not has_name or not isinstance(function.get("parameters") or {}, Mapping):
+        form = '{"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}'
+        raise ValueError(f"A tool is {form}, not {described!r:.100}.")
+    return function
