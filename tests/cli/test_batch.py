@@ -260,6 +260,8 @@ def test_a_file_of_chats(batch, calls, alone, encoding):
         '{"messages": [{"role": "assistant", "content": ""}]}': "ends with an answer",
         '{"messages": [{"role": "user", "content": [{"type": "image", "path": "b.png"}]}]}': "No such file",
         '{"messages": [{"role": "user", "content": ""}], "tools": [{"function": "look"}]}': "A tool is",
+        '{"messages": [{"role": "user", "text": "What?"}]}': "needs content",
+        '{"messages": [{"role": "user", "content": "What?", "images": ["a.png"]}]}': "the key 'images'",
         '{"messages": [], "max_tokens": 1}': "not 'max_tokens'",
     }
     Path("in/chats.jsonl").write_text("\r\n".join([*lines, "", *faults]), encoding=encoding)

@@ -290,6 +290,7 @@ REFUSED = [
     ({"mm_processor_kwargs": {"allow_paths_and_urls": True}}, "not supported"),
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "user"}]}, "needs content"),
+    ({"messages": [{"role": "user", "content": "What?", "images": ["AAAA"]}]}, "the key 'images'"),
     ({"messages": [says("robot", "Hi")]}, "messages.0.role"),
     ({"messages": [says("user", {"type": "image", "path": str(demo.SCENE)})]}, "image_url"),
     ({"messages": [says("user", linked(str(demo.SCENE)))]}, "--allow-folder"),

@@ -11,7 +11,7 @@ from nemotron_h_vl.cli.attachments import explaining_format
 from nemotron_h_vl.cli.preflight import URL
 from nemotron_h_vl.media.files import MediaFile
 from nemotron_h_vl.media.limits import Limits
-from nemotron_h_vl.prompts.messages import Message, Part, read_chat
+from nemotron_h_vl.prompts.messages import Message, Part, check_content, read_chat
 from nemotron_h_vl.prompts.options import MEDIA_OPTIONS
 
 
@@ -65,6 +65,7 @@ def _is_text(part: Part) -> bool:
 
 def _read_message(given: Message, folder: Path, limits: Limits) -> Message:
     message = read_chat([given], MEDIA_OPTIONS).messages[0]
+    check_content(message)
     if _has_parts(message):
         message["content"] = [_read_part(part, folder, limits) for part in given["content"]]
     return message

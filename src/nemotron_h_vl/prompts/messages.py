@@ -95,6 +95,15 @@ def copy_message(message: GivenMessage) -> Message:
     return copy
 
 
+def check_content(message: Mapping[str, Any]) -> None:
+    """For a message from JSON. A template shows only its content, so anything meant to stand for that would be lost."""
+    for key in ("image", "images", "image_url", "video", "videos", "video_url"):
+        if message.get(key):
+            raise ValueError(f"A message has the key {key!r}. Put each file into its content, as a part of its own.")
+    if message.get("role") in ("system", "developer", "user", "tool") and message.get("content") is None:
+        raise ValueError(f"A message of the role {message['role']!r} needs content.")
+
+
 def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from nemotron_h_vl.prompts.messages import check_content
 from nemotron_h_vl.server.errors import ApiError
 
 MAX_CHOICES = 16
@@ -129,11 +130,12 @@ class ChatMessage(Fields, extra="ignore"):
     function_call: None = None
     audio: None = None
 
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a message of the role {self.role!r} needs content")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _check_content(cls, given: object) -> object:
+        if isinstance(given, dict):
+            check_content(given)
+        return given
 
 
 class JsonSchema(Fields):
@@ -260,5 +262,5 @@ def _refusal(error: ValidationError) -> ApiError:
     if fault["type"] in ("extra_forbidden", "none_required"):
         message = f"{param} is not supported. Leave it out."
         return ApiError(HTTPStatus.BAD_REQUEST, message, param=param, code="unsupported_parameter")
-    reason = fault["msg"].removeprefix("Value error, ")[:300]
+    reason = fault["msg"].removeprefix("Value error, ").removesuffix(".")[:300]
     return ApiError(HTTPStatus.BAD_REQUEST, f"{param or 'The request'}: {reason}.", param=param)
