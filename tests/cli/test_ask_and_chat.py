@@ -178,11 +178,11 @@ def test_a_mistyped_name_is_reported_without_torch(tmp_path):
         main(["ask", "What?"])
     """
     commands = ["ask ? absent", "chat absent", "tiles absent", "batch ? absent --output=out", "chat --resume=absent"]
-    commands += ["ask ? --schema=absent", "ask ? --model=./absent", "ask ? --adapter=./absent"]
+    commands += ["ask ? --schema=absent", "ask ? --model=./absent", "ask ? --adapter=./absent", "serve --model=./absent"]
     done = run_python("-c", code, *commands, cwd=tmp_path, check=False)
-    assert done.stdout == f"{[1] * 8} False\n"
-    assert done.stderr.count("absent") == 8
-    assert done.stderr.splitlines()[8] == "Starting PyTorch"
+    assert done.stdout == f"{[1] * 9} False\n"
+    assert done.stderr.count("absent") == 9
+    assert done.stderr.splitlines()[9] == "Starting PyTorch"
 
 
 @pytest.mark.filterwarnings("ignore:(Setting `save_embedding_layers`|Found unexpected)")

@@ -221,8 +221,9 @@ def test_chat_takes_a_dragged_file_and_wildcards_and_survives_ctrl_c_at_the_prom
 
 
 def test_ask_notices_a_missing_question(drawing, capsys):
-    assert main(["ask", drawing, "--model", "demo"]) == 1
-    assert "is not a question" in capsys.readouterr().err
+    for rest in ([], [drawing], ["What is it?"]):
+        assert main(["ask", drawing, *rest, "--model", "demo"]) == 1
+        assert "is not a question" in capsys.readouterr().err
 
 
 def test_a_scripted_chat_stops_at_a_mistake(monkeypatch, capsys):

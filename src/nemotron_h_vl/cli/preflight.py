@@ -22,19 +22,21 @@ def prepare(args: Namespace) -> None:
     """Reads a question that is `-` into `args.question`, and the file of --schema into `args.response_format`."""
     if args.command == "tiles":
         _check_names([args.file])
-    if args.command not in ("ask", "chat", "batch"):
+    if args.command not in ("ask", "chat", "batch", "serve"):
         return
-    _check_names([name for name in args.files if name != STDIN])
     for folder in (args.model, args.adapter):
         _check_folder(folder)
+    if args.command == "serve":
+        return
+    if args.command != "chat" and args.question not in (None, STDIN):
+        _check_question(args)
+    _check_names([name for name in args.files if name != STDIN])
     args.response_format = _read_schema(args.schema) if args.schema else None
     args.think = args.think or args.thinking_budget is not None
     if args.command == "chat":
         _check_names([str(args.resume)] if args.resume else [])
     elif args.question == STDIN:
         args.question = _read_question()
-    elif args.question is not None and (args.command == "batch" or not args.files):
-        _check_question(args.question, args.command)
 
 
 def read_json_file(path: Path) -> object:
@@ -75,8 +77,14 @@ def _read_question() -> str:
     return question
 
 
-def _check_question(text: str, command: str) -> None:
-    """Someone who leaves out the question puts a file's name in its place."""
-    is_name = os.path.exists(text) if command == "batch" else os.path.isfile(text)
-    if not text.strip() or is_name:
-        raise ValueError(f'{text!r} is not a question. Write: nemotron-h-vl {command} "QUESTION" FILE...')
+def _check_question(args: Namespace) -> None:
+    """Someone who leaves out the question, or writes it last, puts a file's name in its place."""
+    text = args.question
+    if args.command == "batch":
+        is_missing = os.path.exists(text) or not text.strip()
+    elif args.files:  # a picture may go without words, and a word may happen to be a file's name
+        is_missing = os.path.isfile(text) and bool(Path(text).suffix)
+    else:
+        is_missing = os.path.isfile(text) or not text.strip()
+    if is_missing:
+        raise ValueError(f'{text!r} is not a question. Write: nemotron-h-vl {args.command} "QUESTION" FILE...')
