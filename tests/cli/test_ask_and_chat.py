@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shlex
 import shutil
 from importlib import metadata
 
@@ -237,6 +238,11 @@ def test_a_saved_chat_goes_on_as_if_never_left(chat, prompts, tmp_path, name):
     assert prompts[2] == prompts[1]
     assert resumed.splitlines() == unbroken.splitlines()[1:]
     assert len(json.loads((tmp_path / "my chat.json").read_text())["messages"]) == 5
+
+
+def test_the_command_that_goes_on_from_a_saved_chat_can_be_pasted(chat):
+    command = chat(["/system Hello.", "/save my chat.json"]).err.splitlines()[-1]
+    assert shlex.split(command)[-2:] == ["--resume", "my chat.json"]
 
 
 def test_saving_replaces_no_other_file_and_resuming_names_a_bad_one(chat, tmp_path):

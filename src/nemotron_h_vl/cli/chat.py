@@ -20,7 +20,7 @@ from nemotron_h_vl.cli.pages import PageChoice
 from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.cli.printing import CUT_OFF, print_reply
 from nemotron_h_vl.cli.saved_chats import load_chat, save_chat
-from nemotron_h_vl.cli.typed_lines import file_names, is_dragged_file, read_lines
+from nemotron_h_vl.cli.typed_lines import file_names, is_dragged_file, quoted, read_lines
 from nemotron_h_vl.cli.waiting import PromptProgress, warn_of_wait
 from nemotron_h_vl.prompts.messages import Message, text_part
 
@@ -125,7 +125,7 @@ class Chat:
             raise FileExistsError(f"{path} exists, and is not this conversation's. Choose another name.")
         save_chat(path, self.messages)
         self.file = path
-        report(f"Saved. To go on from here: nemotron-h-vl chat --resume {path}")
+        report(f"Saved. To go on from here: nemotron-h-vl chat --resume {quoted(str(path))}")
 
     def resume(self, path: Path) -> None:
         self.messages = load_chat(path, MediaDecoder(self.processor, self.options | OWN_FILES))

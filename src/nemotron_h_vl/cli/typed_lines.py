@@ -67,6 +67,11 @@ def file_names(text: str) -> list[str]:
     return names
 
 
+def quoted(name: str) -> str:
+    """As it has to be typed into a shell."""
+    return f'"{name}"' if IS_WINDOWS else shlex.quote(name)
+
+
 def _words(text: str) -> list[str]:
     if os.path.exists(os.path.expanduser(text)):
         return [text]
