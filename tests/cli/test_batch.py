@@ -299,11 +299,13 @@ def test_a_question_follows_each_chat_and_a_schema_holds_in_every_row(batch):
         (["in"], "at least one INPUT"),
         (["a.jsonl", "in"], "without a QUESTION"),
         (["What?", "-"], "stdin"),
+        (["What?", "in", "--output=-"], "such as answers.jsonl, not -"),
+        (["What?", "in", "--output=answers.CSV"], "is a JSONL file"),
         (["What?", "in", "--retries=0"], "--retries needs --server"),
         (["What?", "in", "--server=http://127.0.0.1", "--fps=1"], "--fps is for a local model"),
     ],
 )
 def test_wrong_arguments(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
-        main(["batch", *arguments, "--output=out.jsonl"])
+        main(["batch", "--output=out.jsonl", *arguments])
     assert message in capsys.readouterr().err

@@ -11,6 +11,7 @@ from nemotron_h_vl.cli.preflight import STDIN
 from nemotron_h_vl.cli.shared_flags import SERVED_MODEL_HELP, add_retries_flag
 
 CHATS_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".parquet", ".tsv", ".xlsx")
 # The flags that hold only without --server, and only with it. A server samples and limits by its own settings.
 LOCAL_FLAGS = (
     *("model", "revision", "adapter", "device", "dtype", "batch_size"),
@@ -66,6 +67,8 @@ def check_batch_flags(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("give a QUESTION and at least one INPUT, or a .jsonl file of chats")
     if STDIN in args.files:
         parser.error("an INPUT cannot come from stdin, because a later run has to find it again")
+    if str(args.output) == "-" or args.output.suffix.lower() in TABLE_SUFFIXES:
+        parser.error(f"--output is a JSONL file that a later run can read, such as answers.jsonl, not {args.output}")
 
     if args.server is None:
         misplaced: tuple[str, ...] = SERVER_FLAGS
