@@ -87,7 +87,7 @@ def new_scene(seed):
 
 
 def test_models_and_health(client, url):
-    assert [model.id for model in client.models.list()] == ["demo"]
+    assert [(model.id, model.root) for model in client.models.list()] == [("demo", "demo")]
     assert client.models.retrieve("demo").object == "model"
     assert send(url, "/health")[1]["status"] == "ok"
     with pytest.raises(openai.NotFoundError) as refusal:

@@ -36,11 +36,8 @@ class LocalBackend:
         self.decoder = MediaDecoder(self.chosen.processor, options | OWN_FILES)
         self.limits = self.decoder.limits
         self.hears = "audio" in self.decoder.kinds
-        sources = [self.chosen.checkpoint.source]
-        if self.chosen.adapter:
-            sources.append(self.chosen.adapter.source)
-        self.model = " + ".join(source.full_name for source in sources)
-        self.weights: object = [source.stamp() for source in sources]
+        self.model = self.chosen.full_name
+        self.weights: object = [source.stamp() for source in self.chosen.sources]
         self.batcher: Batcher[tuple[Task, Prompt]]
         if args.batch_size:
             self.batcher = Batcher(args.batch_size, math.inf)

@@ -27,6 +27,8 @@ class ChatModel:
     def __init__(self, args: Namespace) -> None:
         self.checkpoint = open_model(args)
         self.adapter = Adapter(args.adapter) if args.adapter else None
+        self.sources = [each.source for each in (self.checkpoint, self.adapter) if each is not None]
+        self.full_name = " + ".join(source.full_name for source in self.sources)
         self.seed: int | None = args.seed
         self.processor: MultimodalProcessor
         if self.adapter is None:

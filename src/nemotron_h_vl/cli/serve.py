@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from nemotron_h_vl.chat.media_decoder import MediaDecoder
-from nemotron_h_vl.checkpoints.loading import ChatCheckpoint
 from nemotron_h_vl.checkpoints.memory import free_memory, gigabytes
 from nemotron_h_vl.cli.models import ChatModel
 from nemotron_h_vl.cli.output import report
@@ -26,7 +25,7 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
     with listen(args.host, args.port) as listener:  # first, since loading may take minutes
         chosen = ChatModel(args)
         MediaDecoder(chosen.processor, options)  # refuses flags that would fail every request
-        settings = _settings(args, options, chosen.checkpoint)
+        settings = _settings(args, options, chosen)
         server = Server(Engine(chosen.load(), chosen.processor, settings), listener)
 
         logger = logging.getLogger("nemotron_h_vl.server")
@@ -39,14 +38,16 @@ def run(args: Namespace, options: dict[str, Any]) -> None:
         server.run()
 
 
-def _settings(args: Namespace, options: dict[str, Any], checkpoint: ChatCheckpoint) -> Settings:
+def _settings(args: Namespace, options: dict[str, Any], chosen: ChatModel) -> Settings:
     """Before the weights take their share of the free memory."""
+    checkpoint = chosen.checkpoint
     max_cache_bytes = args.max_cache_bytes
     if max_cache_bytes is None:
         spare = free_memory(checkpoint.device).size - checkpoint.footprint(checkpoint.device).total
         max_cache_bytes = min(Settings.max_cache_bytes, max(spare, 0))
     return Settings(
         model_name=args.served_model_name or args.model or checkpoint.name,
+        model_root=chosen.full_name,
         host=args.host,
         api_key=args.api_key,
         allowed_hosts=args.allow_host,

@@ -52,7 +52,7 @@ class Client:
         return self._call("chat/completions", body, lambda response: read_answer(response, should_stop, self.timeout))
 
     def models(self) -> dict[str, str | None]:
-        """For each name, what vLLM loaded under it. Other servers do not say."""
+        """For each name, what vLLM or `serve` loaded under it. Other servers do not say."""
         listing = self._call("models", None, _read_json)
         try:
             return {str(model["id"]): model.get("root") for model in listing["data"]}

@@ -74,7 +74,7 @@ class Routes:
 
     def _model_card(self) -> JsonObject:
         card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "nemotron-h-vl"}
-        return card | {"max_model_len": self.engine.context_length}
+        return card | {"root": self.engine.settings.model_root, "max_model_len": self.engine.context_length}
 
 
 def make_app(engine: Engine, queue: JobQueue) -> FastAPI:

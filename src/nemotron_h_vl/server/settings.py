@@ -10,6 +10,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Settings:
     model_name: str
+    model_root: str | None = None  # what was loaded under that name
     host: str = "127.0.0.1"
 
     api_key: str | None = None
