@@ -179,7 +179,8 @@ def test_a_mistyped_name_is_reported_without_torch(tmp_path):
         main(["ask", "What?"])
     """
     commands = ["ask ? absent", "chat absent", "tiles absent", "batch ? absent --output=out", "chat --resume=absent"]
-    commands += ["ask ? --schema=absent", "ask ? --model=./absent", "ask ? --adapter=./absent", "serve --model=./absent"]
+    commands += ["ask ? --schema=absent", "ask ? --model=./absent", "ask ? --adapter=./absent"]
+    commands += ["serve --model=./absent"]
     done = run_python("-c", code, *commands, cwd=tmp_path, check=False)
     assert done.stdout == f"{[1] * 9} False\n"
     assert done.stderr.count("absent") == 9

@@ -284,6 +284,7 @@ REFUSED = [
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"logit_bias": {"99999": 1}}, "99999"),
     ({"tools": [{"type": "web_search"}]}, "only functions"),
+    ({"tool_choice": {"type": "function", "name": "look"}}, "tool_choice: only functions"),
     ({"tool_choice": "required"}, "no such tool"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "objekt"}}}}, "objekt"),
     ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, "contradict"),

@@ -105,7 +105,13 @@ def _check_function(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def _check_choice(given: object) -> object:
+    """Ahead of the union, whose first complaint would be that a function is not one of the three words."""
+    return _check_function(given) if isinstance(given, dict) else given
+
+
 Function = Annotated[dict[str, Any], AfterValidator(_check_function)]
+ToolChoice = Annotated[Literal["auto", "none", "required"] | dict[str, Any], BeforeValidator(_check_choice)]
 
 
 class Call(Fields, extra="ignore"):
@@ -204,7 +210,7 @@ class ChatRequest(Fields):
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     tools: list[Function] = []
-    tool_choice: Literal["auto", "none", "required"] | Function = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     logprobs: bool = False
