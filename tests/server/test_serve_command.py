@@ -292,6 +292,7 @@ REFUSED = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "user"}]}, "needs content"),
     ({"messages": [{"role": "user", "content": "What?", "images": ["AAAA"]}]}, "the key 'images'"),
+    ({"messages": [{"role": "user", "content": "What?", "audios": ["AAAA"]}]}, "the key 'audios'"),
     ({"messages": [says("robot", "Hi")]}, "messages.0.role"),
     ({"messages": [says("user", {"type": "image", "path": str(demo.SCENE)})]}, "image_url"),
     ({"messages": [says("user", linked(str(demo.SCENE)))]}, "--allow-folder"),

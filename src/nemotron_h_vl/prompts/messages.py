@@ -97,9 +97,10 @@ def copy_message(message: GivenMessage) -> Message:
 
 def check_content(message: Mapping[str, Any]) -> None:
     """For a message from JSON. A template shows only its content, so anything meant to stand for that would be lost."""
-    for key in ("image", "images", "image_url", "video", "videos", "video_url"):
-        if message.get(key):
-            raise ValueError(f"A message has the key {key!r}. Put each file into its content, as a part of its own.")
+    for kind, part_types in PART_TYPES.items():
+        for key in (*part_types, f"{kind}s"):
+            if message.get(key):
+                raise ValueError(f"A message has the key {key!r}. Put each file into its content, as its own part.")
     if message.get("role") in ("system", "developer", "user", "tool") and message.get("content") is None:
         raise ValueError(f"A message of the role {message['role']!r} needs content.")
 
