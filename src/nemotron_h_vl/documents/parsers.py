@@ -233,7 +233,7 @@ class ModelParser(Parser):
                 stopping_criteria=criteria,
                 forced_eos_token_id=None,  # the checkpoint's would hide that the page was cut off
             )
-        self._stats += getattr(output, "draft_stats", None) or DraftStats()
+        self._count_drafts(getattr(output, "draft_stats", None))
         rows = getattr(output, "sequences", output)[:, prompt_length:].tolist()
         return [self._read_row(row) for row in rows[:: len(rows) // len(pages)]]  # each page's first sequence
 
@@ -247,6 +247,11 @@ class ModelParser(Parser):
             return {"return_dict_in_generate": True, "draft_ids": pages[0].draft_ids}
         uses_head = speculates_by_default(self._model.lm_head) if self._use_mtp is None else self._use_mtp
         return {"return_dict_in_generate": uses_head}
+
+    def _count_drafts(self, stats: DraftStats | None) -> None:
+        if stats is not None:
+            steps = getattr(stats, "steps", stats.drafted)  # the first release's code checks one draft a step
+            self._stats += DraftStats(stats.drafted, stats.accepted, steps)
 
     def _read_row(self, ids: list[int]) -> Transcript:
         """In a batch, a row that stops early is filled up with padding."""
