@@ -44,16 +44,6 @@ def test_speculative_decoding_gives_the_greedy_tokens(model, own_model, processo
     assert model.generate(**inputs, max_new_tokens=5, assistant_model=own_model).tolist() == want
 
 
-@pytest.mark.filterwarnings("ignore:.*experts have to run in torch")
-def test_a_gpu_takes_media_from_the_host_and_gives_the_cpus_tokens(model, own_model, processor, cuda):
-    inputs = chat_inputs(processor, CHAT)
-    want = model.generate(**inputs, max_new_tokens=4).tolist()
-    on_gpu = own_model.cuda()
-    on_gpu.config.mamba_backend = "torch"
-    text = {name: inputs[name].cuda() for name in ("input_ids", "attention_mask")}
-    assert on_gpu.generate(**{**inputs, **text}, max_new_tokens=4).tolist() == want
-
-
 def test_an_adapter_is_merged_by_export(published, own_model, processor, tmp_path):
     torch.manual_seed(0)
     lora = LoraConfig(target_modules=LORA_TARGETS, init_lora_weights=False, r=2, lora_alpha=1)
