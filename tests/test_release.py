@@ -64,6 +64,12 @@ def settings_in(content, path=""):
     return found
 
 
+def default_of(key):
+    """Some releases of transformers leave the defaults of their own settings out of a file."""
+    defaults = settings_in(PreTrainedConfig().to_dict())
+    return next((value for ending, value in defaults.items() if key.endswith(ending)), None)
+
+
 @pytest.mark.parametrize("name", ["nano", "parse"])
 def test_saving_again_loses_no_tensor_and_no_setting(name, tmp_path):
     for auto in (AutoModel, AutoProcessor):
@@ -74,8 +80,7 @@ def test_saving_again_loses_no_tensor_and_no_setting(name, tmp_path):
         before = settings_in(json.loads((RELEASE / name / file).read_text()))
         after = settings_in(json.loads((tmp_path / file).read_text()))
         for key, value in before.items():
-            # Some releases of transformers leave out the defaults of their own settings.
-            assert after.get(key, getattr(PreTrainedConfig(), key.rpartition(".")[2], None)) == value, key
+            assert after.get(key, default_of(key)) == value, key
 
 
 def test_the_adapter_gives_the_recorded_logits_by_every_route(tmp_path):
