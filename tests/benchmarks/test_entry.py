@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support import ROOT, run_python
 
 EVERY_HELP = """
@@ -42,6 +43,7 @@ def test_an_unknown_name_is_refused_with_the_list(tmp_path):
     assert "whole-model" in done.stderr
 
 
+@pytest.mark.slow
 def test_every_benchmark_imports_and_has_help(tmp_path):
     helps = python("-c", EVERY_HELP, cwd=tmp_path).stdout
     assert set(re.findall(r"usage: python -m benchmarks (\S+)", helps)) == names_on_disk()

@@ -29,6 +29,7 @@ def png_that_claims(width, height):
 
 
 @pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
+@pytest.mark.slow
 def test_a_200_megapixel_photograph_works_and_pillows_limit_stays(processor):
     photo, limit = Image.new("L", (16320, 12240), 128), Image.MAX_IMAGE_PIXELS
     file = encoded(photo, "JPEG")

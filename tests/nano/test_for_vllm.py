@@ -136,6 +136,7 @@ torch.save((summary, features, external[1], tower.min_resolution_step, tower.sta
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_tower_stands_alone_as_remote_code_and_normalises_until_told_not_to(model, tmp_path):
     model.vision_model.save_pretrained(tmp_path / "tower")
     pixels = CLIPImageProcessor.from_pretrained(tmp_path / "tower")(

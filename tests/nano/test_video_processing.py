@@ -248,6 +248,7 @@ def test_without_pyav_the_error_says_what_to_install(processor, tmp_path, monkey
         processor(videos=file)
 
 
+@pytest.mark.slow
 def test_video_io_works_as_a_top_level_module(tmp_path):
     for number in (10, 2, 1):
         Image.new("RGBA", (number, 4), (0, 0, 0, 0)).save(tmp_path / f"frame{number}.png")

@@ -5,6 +5,7 @@ import json
 import random
 
 import pypdfium2
+import pytest
 import torch
 from support import parse_checkpoints
 from support.drawn_pages import write_pdf
@@ -56,6 +57,7 @@ def train(pdf, layouts, folder):
     processor.save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_the_text_and_boxes_that_were_drawn_come_back(tmp_path, capsys):
     layouts = [lay_out(*choice) for choice in itertools.product(TITLES, WORDS, (16, 80), (16, 32))]
     unseen = [layouts[index] for index in (1, 14, 23, 28)]

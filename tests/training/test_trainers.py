@@ -39,6 +39,7 @@ def weights_of(trainer):
 @pytest.mark.parametrize(
     ("kind", "packed"), [("Trainer", False), ("SFTTrainer", True), ("SFTTrainer with LoRA", False)]
 )
+@pytest.mark.slow
 def test_the_loss_falls_and_a_resumed_run_equals_an_unbroken_one(processor, rows, tmp_path, kind, packed):
     unbroken, resumed = (make_trainer(kind, processor, rows, tmp_path / name, packed) for name in ("a", "b"))
     before = unbroken.evaluate()["eval_loss"]
@@ -48,6 +49,7 @@ def test_the_loss_falls_and_a_resumed_run_equals_an_unbroken_one(processor, rows
     assert torch.equal(weights_of(resumed), weights_of(unbroken))
 
 
+@pytest.mark.slow
 def test_accumulation_packing_and_the_trainer_change_neither_loss_nor_step(processor, rows, tmp_path):
     one_step = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "save_strategy": "no"}
     results = []
@@ -92,6 +94,7 @@ def test_trls_own_collators_work(processor, tmp_path, kind):
     assert trainer.evaluate()["eval_loss"] < 0.8 * before
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_processes_equal_one_process(published, tmp_path):
     done = run_python("-m", "support.two_processes", published, cwd=tmp_path, OMP_NUM_THREADS="1")
     differences = json.loads(done.stdout.splitlines()[-1])
