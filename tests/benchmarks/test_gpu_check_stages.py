@@ -37,7 +37,7 @@ def path_without(packages, tmp_path):
 
 @pytest.mark.slow
 def test_a_rehearsal_runs_every_stage_without_the_test_extras(gpu_check, tmp_path):
-    path = path_without(sorted({*OFTEN_ABSENT} - {"peft", "pydantic", "pylatexenc", "pypdfium2"}), tmp_path)
+    path = path_without(sorted({*OFTEN_ABSENT} - {"peft", "pylatexenc", "pypdfium2"}), tmp_path)
     done = run_python("-m", "benchmarks", "gpu-check", "--out=out", "--rehearse", cwd=tmp_path, PYTHONPATH=path)
     records = [json.loads(line) for line in (tmp_path / "out" / "results.jsonl").read_text().splitlines()]
     statuses = {record["stage"]: record["status"] for record in records if record["kind"] == "end"}
@@ -65,7 +65,8 @@ def test_the_gpu_tests_are_collected_on_a_bare_machine_and_each_file_has_a_stage
     # A file with GPU tests may need PEFT or a dependency of the package, but nothing that only tests use.
     needs = dict(re.findall(r"(tests/\S+) needs (\w+)", listing))
     assert needs["tests/training/test_trainers.py"] == "datasets"
-    assert {needs[file] for file in with_stage & needs.keys()} <= {"peft", "pydantic", "pylatexenc", "pypdfium2"}
+    assert needs.pop("tests/server/test_engine.py") == "pydantic"  # the engine itself needs the extra `serve`
+    assert {needs[file] for file in with_stage & needs.keys()} <= {"peft", "pylatexenc", "pypdfium2"}
 
 
 def test_the_limits_at_the_published_sizes(gpu_check):
