@@ -30,6 +30,7 @@ def results(nano_folder, parse_folder):
         "replies": [[reply.answer, reply.prompt_tokens, reply.reused_tokens] for reply in replies],
         "labels": batch["labels"].tolist(),
         "page": parser.parse(picture(0, 150, 70)).pages[0].output,
+        "drafts": [parser.acceptance_rate, parser.tokens_per_step],
     }
 
 
